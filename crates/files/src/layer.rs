@@ -1,0 +1,224 @@
+//! Applies an OCI layer to a root folder. It needs root, and a tree that nothing else is changing.
+
+use std::collections::HashSet;
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, DirBuilder, Permissions};
+use std::io::{self, BufReader, ErrorKind, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, lchown};
+use std::path::{Component, Path, PathBuf};
+
+use rustix::fs::{CWD, Timespec, XattrFlags, lremovexattr, lsetxattr};
+use rustix::io::Errno;
+
+use crate::entry::{Entry, Kind};
+use crate::reader::Reader;
+use crate::{about, invalid, node};
+
+const WHITEOUT: &[u8] = b".wh.";
+const OPAQUE: &str = ".wh..wh..opq";
+const MAX_SYMLINKS: usize = 255;
+
+/// Applies the uncompressed layer `input` on top of `root`. Links resolve as if `root` were `/`.
+pub fn apply_layer(input: impl Read, root: &Path) -> io::Result<()> {
+    let mut reader = Reader::new(BufReader::with_capacity(node::BUFFER, input));
+    let mut layer =
+        Layer { root, written: HashSet::new(), parent: None, buffer: vec![0; node::BUFFER] };
+    while let Some(entry) = reader.next_entry()? {
+        layer.apply(&entry, &mut reader).map_err(about(&entry.path))?;
+    }
+    layer.leave_parent()
+}
+
+struct Layer<'a> {
+    root: &'a Path,
+    /// What this layer made, and the folders above that. Whiteouts hide only what lower layers made.
+    written: HashSet<PathBuf>,
+    parent: Option<Parent>,
+    buffer: Vec<u8>,
+}
+
+/// The folder of the latest entry. Neighbours share it, which saves resolving it and putting its time back.
+struct Parent {
+    spelled: PathBuf,
+    resolved: PathBuf,
+    /// None while it is not a folder.
+    mtime: Option<Timespec>,
+}
+
+impl Layer<'_> {
+    fn apply(&mut self, entry: &Entry, content: &mut impl Read) -> io::Result<()> {
+        let spelled = clean(&entry.path);
+        let (Some(parent), Some(name)) = (spelled.parent(), spelled.file_name()) else {
+            if entry.kind != Kind::Folder {
+                return Err(invalid("the root must be a folder"));
+            }
+            self.leave_parent()?;
+            return set_metadata(self.root, entry, true);
+        };
+        let hidden = name.as_bytes().strip_prefix(WHITEOUT);
+        let parent = self.enter_parent(parent, hidden.is_none())?;
+        match hidden {
+            Some(_) if name == OPAQUE => return ignore_missing(self.hide_children(&parent)),
+            Some(b"" | b"." | b"..") => return Err(invalid("this whiteout names no file")),
+            Some(hidden) => {
+                return ignore_missing(self.hide(&parent.join(OsStr::from_bytes(hidden))));
+            }
+            None => {}
+        }
+
+        let path = parent.join(name);
+        let mut merged = false;
+        match self.create(&path, entry, content) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                merged = entry.kind == Kind::Folder && path.symlink_metadata()?.is_dir();
+                if !merged {
+                    remove(&path)?;
+                    self.create(&path, entry, content)?;
+                }
+            }
+            result => result?,
+        }
+        if !matches!(entry.kind, Kind::HardLink(_)) {
+            set_metadata(&path, entry, merged)?;
+        }
+        for made in path.ancestors() {
+            if !self.written.insert(made.to_owned()) {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn create(&mut self, path: &Path, entry: &Entry, content: &mut impl Read) -> io::Result<()> {
+        let Kind::HardLink(target) = &entry.kind else {
+            return node::create(CWD, path, &entry.kind, content, &mut self.buffer).map(drop);
+        };
+        let target = clean(target);
+        let (parent, name) = target
+            .parent()
+            .zip(target.file_name())
+            .ok_or_else(|| invalid("it is a hard link to the root"))?;
+        fs::hard_link(resolve(self.root, parent)?.join(name), path)
+    }
+
+    fn enter_parent(&mut self, spelled: &Path, create: bool) -> io::Result<PathBuf> {
+        if let Some(parent) = self
+            .parent
+            .as_ref()
+            .filter(|parent| parent.spelled == spelled && parent.mtime.is_some())
+        {
+            return Ok(parent.resolved.clone());
+        }
+        self.leave_parent()?;
+        let resolved = resolve(self.root, spelled)?;
+        if create && !resolved.is_dir() {
+            DirBuilder::new().recursive(true).mode(0o755).create(&resolved)?;
+        }
+        let mtime = resolved
+            .metadata()
+            .ok()
+            .filter(fs::Metadata::is_dir)
+            .map(|status| Timespec { tv_sec: status.mtime(), tv_nsec: status.mtime_nsec() });
+        self.parent =
+            Some(Parent { spelled: spelled.to_owned(), resolved: resolved.clone(), mtime });
+        Ok(resolved)
+    }
+
+    fn leave_parent(&mut self) -> io::Result<()> {
+        match self.parent.take() {
+            Some(Parent { resolved, mtime: Some(mtime), .. }) => {
+                node::set_time(CWD, &resolved, mtime)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn hide(&self, path: &Path) -> io::Result<()> {
+        if !self.written.contains(path) {
+            remove(path)
+        } else if path.symlink_metadata()?.is_dir() {
+            self.hide_children(path)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn hide_children(&self, folder: &Path) -> io::Result<()> {
+        let children: Vec<PathBuf> =
+            fs::read_dir(folder)?.map(|child| Ok(child?.path())).collect::<io::Result<_>>()?;
+        children.iter().try_for_each(|child| self.hide(child))
+    }
+}
+
+fn ignore_missing(result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| {
+        if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) {
+            Ok(())
+        } else {
+            Err(error)
+        }
+    })
+}
+
+fn remove(path: &Path) -> io::Result<()> {
+    if path.symlink_metadata()?.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
+}
+
+/// The owner goes first, because changing it clears set-ID bits and capabilities.
+fn set_metadata(path: &Path, entry: &Entry, existed: bool) -> io::Result<()> {
+    lchown(path, Some(entry.uid), Some(entry.gid))?;
+    if !matches!(entry.kind, Kind::Symlink(_)) {
+        fs::set_permissions(path, Permissions::from_mode(entry.mode))?;
+    }
+    if existed {
+        node::xattr_names(path)?.iter().try_for_each(|name| lremovexattr(path, name))?;
+    }
+    for (name, value) in entry.xattrs.iter().filter(|(name, _)| node::is_portable(name)) {
+        match lsetxattr(path, name, value, XattrFlags::empty()) {
+            // Images built on other systems carry attributes in namespaces that Linux lacks.
+            Err(Errno::NOTSUP) => {}
+            result => result?,
+        }
+    }
+    node::set_time(CWD, path, entry.mtime)
+}
+
+/// Makes an archive's path relative and unable to climb, by its spelling alone.
+pub fn clean(path: &Path) -> PathBuf {
+    let mut clean = PathBuf::new();
+    for component in path.components() {
+        match component {
+            Component::Normal(name) => clean.push(name),
+            Component::ParentDir => drop(clean.pop()),
+            _ => {}
+        }
+    }
+    clean
+}
+
+/// Follows the links in `path` as if `root` were `/`. Unlike the kernel's resolution, it goes on past what is missing.
+fn resolve(root: &Path, path: &Path) -> io::Result<PathBuf> {
+    let mut pending: Vec<OsString> = path.iter().rev().map(ToOwned::to_owned).collect();
+    let mut resolved = root.to_owned();
+    let mut links = 0;
+    while let Some(name) = pending.pop() {
+        match name.as_bytes() {
+            b"/" => root.clone_into(&mut resolved),
+            b".." if resolved != root => drop(resolved.pop()),
+            b"." | b".." => {}
+            _ => {
+                resolved.push(name);
+                if let Ok(target) = resolved.read_link() {
+                    links += 1;
+                    if links > MAX_SYMLINKS {
+                        return Err(Errno::LOOP.into());
+                    }
+                    resolved.pop();
+                    pending.extend(target.iter().rev().map(ToOwned::to_owned));
+                }
+            }
+        }
+    }
+    Ok(resolved)
+}

@@ -1,0 +1,99 @@
+//! Turns a file tree into a tar stream.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::fs::{self, File, Metadata};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use rustix::buffer::spare_capacity;
+use rustix::fs::{FileType, Timespec, lgetxattr, major, minor};
+
+use crate::entry::{Entry, Kind};
+use crate::writer::Writer;
+use crate::{about, node};
+
+/// Packs `source` under its own name, or its content alone if it is spelled `FOLDER/.`. Links are kept, not followed.
+pub fn pack(source: &Path, output: impl Write) -> io::Result<()> {
+    write_tree(source, Path::new(top_name(source).unwrap_or(".".as_ref())), false, output)
+}
+
+/// Packs the content of `root` as an image layer, extended attributes included.
+pub fn pack_root(root: &Path, output: impl Write) -> io::Result<()> {
+    write_tree(&root.join("."), Path::new("."), true, output)
+}
+
+/// The name that [`pack`] gives to `source`, or none if it packs only the content.
+pub(crate) fn top_name(source: &Path) -> Option<&OsStr> {
+    source.file_name().filter(|_| !source.as_os_str().as_bytes().ends_with(b"/."))
+}
+
+/// Visits `top` and all below it, parents first and in name order, following no link.
+pub fn walk(
+    top: &Path,
+    mut visit: impl FnMut(&Path, &Metadata) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut pending = vec![top.to_owned()];
+    while let Some(path) = pending.pop() {
+        let mut step = || {
+            let status = path.symlink_metadata()?;
+            visit(&path, &status)?;
+            if status.is_dir() {
+                let first = pending.len();
+                for child in fs::read_dir(&path)? {
+                    pending.push(child?.path());
+                }
+                pending[first..].sort_unstable_by(|a, b| b.as_os_str().cmp(a.as_os_str()));
+            }
+            io::Result::Ok(())
+        };
+        step().map_err(about(&path))?;
+    }
+    Ok(())
+}
+
+fn write_tree(source: &Path, top: &Path, with_xattrs: bool, output: impl Write) -> io::Result<()> {
+    let mut writer = Writer::new(BufWriter::with_capacity(node::BUFFER, output));
+    let mut first_names: HashMap<(u64, u64), PathBuf> = HashMap::new();
+    walk(source, |path, status| {
+        let name: PathBuf =
+            top.iter().chain(path.strip_prefix(source).map_err(io::Error::other)?).collect();
+        let inode = (status.dev(), status.ino());
+        let (major, minor) = (major(status.rdev()), minor(status.rdev()));
+        let kind = match FileType::from_raw_mode(status.mode()) {
+            FileType::Directory => Kind::Folder,
+            FileType::Socket | FileType::Unknown => return Ok(()),
+            _ if first_names.contains_key(&inode) => Kind::HardLink(first_names[&inode].clone()),
+            FileType::RegularFile => Kind::File { size: status.len() },
+            FileType::Symlink => Kind::Symlink(path.read_link()?),
+            FileType::Fifo => Kind::Fifo,
+            FileType::CharacterDevice => Kind::CharDevice { major, minor },
+            FileType::BlockDevice => Kind::BlockDevice { major, minor },
+        };
+        if status.nlink() > 1 && !status.is_dir() {
+            first_names.entry(inode).or_insert_with(|| name.clone());
+        }
+        let mtime = Timespec { tv_sec: status.mtime(), tv_nsec: 0 };
+        let mut entry = Entry {
+            uid: status.uid(),
+            gid: status.gid(),
+            mtime,
+            ..Entry::new(name, kind, status.mode() & 0o7777)
+        };
+        if with_xattrs {
+            for name in node::xattr_names(path)? {
+                let mut value = Vec::with_capacity(node::XATTR_MAX);
+                lgetxattr(path, &name, spare_capacity(&mut value))?;
+                entry.xattrs.push((name, value));
+            }
+        }
+        if entry.size() == 0 {
+            writer.append(&entry, io::empty())
+        } else {
+            writer.append(&entry, File::open(path)?)
+        }
+    })?;
+    writer.finish().map(drop)
+}

@@ -1,0 +1,196 @@
+//! Unpacks a hostile tar stream under a destination, and nowhere else.
+//!
+//! Every path is opened from the destination's descriptor with symbolic links forbidden, so neither
+//! the archive nor what an earlier one left behind can redirect a write.
+
+use std::ffi::OsStr;
+use std::io::{self, BufReader, ErrorKind, Read};
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Component, Path, PathBuf};
+
+use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Timespec};
+use rustix::io::Errno;
+
+use crate::entry::{Entry, Kind};
+use crate::pack::top_name;
+use crate::reader::Reader;
+use crate::{about, invalid, node};
+
+const FOLDER: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
+
+/// Unpacks `input` as `cp -R SOURCE DESTINATION` would place it: inside `destination` if that is a
+/// folder, and else as `destination`.
+///
+/// `source` is the path that was given to [`pack`](crate::pack), and the stream may hold nothing else.
+/// Without it, any archive is unpacked into the folder `destination`. Files belong to the caller,
+/// set-ID bits are dropped, and device nodes are refused.
+pub fn unpack(input: impl Read, source: Option<&Path>, destination: &Path) -> io::Result<()> {
+    let mut reader = Reader::new(BufReader::with_capacity(node::BUFFER, input));
+    // A source that does not exist should leave no trace, so wait for its first entry.
+    let mut next = reader.next_entry()?;
+    let mut target =
+        Target::open(source.and_then(top_name), destination).map_err(about(destination))?;
+    while let Some(entry) = next {
+        target.write(&entry, &mut reader).map_err(about(&entry.path))?;
+        next = reader.next_entry()?;
+    }
+    target.close_folders(None)
+}
+
+struct Target<'a> {
+    root: OwnedFd,
+    /// The only top name that the stream may use, and the name it gets under `root`.
+    rename: Option<(&'a OsStr, &'a OsStr)>,
+    /// New folders that are still being filled, outermost first. They get their mode and time afterwards.
+    open_folders: Vec<(PathBuf, Mode, Timespec)>,
+    buffer: Vec<u8>,
+}
+
+impl<'a> Target<'a> {
+    fn open(top: Option<&'a OsStr>, destination: &'a Path) -> io::Result<Self> {
+        // An earlier copy from a guest may have planted it.
+        if destination.is_symlink() {
+            return Err(invalid(
+                "it is a symbolic link; remove it, or add a trailing / to copy into the folder it points to",
+            ));
+        }
+        let names_folder =
+            destination.is_dir() || destination.as_os_str().as_encoded_bytes().ends_with(b"/");
+        let (root, rename) = match (top, destination.parent().zip(destination.file_name())) {
+            (Some(top), Some((parent, name))) if !names_folder => (parent, Some((top, name))),
+            _ => (destination, top.map(|top| (top, top))),
+        };
+        std::fs::create_dir_all(root)?;
+        let root = fs::openat(CWD, Path::new(".").join(root), FOLDER, Mode::empty())?;
+        Ok(Self { root, rename, open_folders: Vec::new(), buffer: vec![0; node::BUFFER] })
+    }
+
+    /// Where an archive's path goes, relative to the root.
+    fn place(&self, path: &Path) -> io::Result<PathBuf> {
+        if path.components().any(|component| component == Component::ParentDir)
+            || path.as_os_str().len() > 4096
+        {
+            return Err(invalid("it leads outside the destination, or is too long"));
+        }
+        let mut names = path
+            .components()
+            .filter(|component| matches!(component, Component::Normal(_)))
+            .map(Component::as_os_str);
+        match self.rename {
+            Some((top, _)) if names.next() != Some(top) => {
+                Err(invalid("it is not part of what was asked for"))
+            }
+            rename => Ok(rename.map(|(_, name)| name).into_iter().chain(names).collect()),
+        }
+    }
+
+    fn open_folder(&self, path: &Path) -> io::Result<OwnedFd> {
+        let open = |path: &Path| {
+            fs::openat2(
+                &self.root,
+                Path::new(".").join(path),
+                FOLDER,
+                Mode::empty(),
+                ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS,
+            )
+        };
+        let mut result = open(path);
+        if result.as_ref().is_err_and(|&error| error == Errno::NOENT) {
+            // Archives need not list the folders above their files.
+            let mut made = PathBuf::new();
+            for name in path {
+                match fs::mkdirat(open(&made)?, name, Mode::from_raw_mode(0o755)) {
+                    Ok(()) | Err(Errno::EXIST) => made.push(name),
+                    Err(error) => return Err(error.into()),
+                }
+            }
+            result = open(path);
+        }
+        result.map_err(|error| {
+            if error == Errno::LOOP {
+                invalid("it leads through a symbolic link")
+            } else {
+                error.into()
+            }
+        })
+    }
+
+    fn open_parent<'p>(&self, path: &'p Path) -> io::Result<(OwnedFd, &'p Path)> {
+        let (parent, name) = path
+            .parent()
+            .zip(path.file_name())
+            .ok_or_else(|| invalid("it would replace the destination"))?;
+        Ok((self.open_folder(parent)?, Path::new(name)))
+    }
+
+    fn write(&mut self, entry: &Entry, content: &mut impl Read) -> io::Result<()> {
+        let path = self.place(&entry.path)?;
+        match entry.kind {
+            Kind::Folder if path.as_os_str().is_empty() => return Ok(()),
+            Kind::CharDevice { .. } | Kind::BlockDevice { .. } => {
+                return Err(invalid("device nodes are not copied"));
+            }
+            _ => {}
+        }
+        self.close_folders(Some(&path))?;
+        let (parent, name) = self.open_parent(&path)?;
+        let link =
+            if let Kind::HardLink(target) = &entry.kind { Some(self.place(target)?) } else { None };
+        let link = link.as_deref().map(|target| self.open_parent(target)).transpose()?;
+        let mut create = || match &link {
+            Some((folder, target)) => {
+                Ok(fs::linkat(folder, *target, &parent, name, AtFlags::empty()).map(|()| None)?)
+            }
+            None => node::create(parent.as_fd(), name, &entry.kind, content, &mut self.buffer),
+        };
+        let file = match create() {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                let existing = FileType::from_raw_mode(
+                    fs::statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode,
+                );
+                match (existing, entry.kind == Kind::Folder) {
+                    (FileType::Directory, true) => return Ok(()),
+                    (FileType::RegularFile | FileType::Symlink | FileType::Fifo, false) => {
+                        fs::unlinkat(&parent, name, AtFlags::empty())?
+                    }
+                    _ => {
+                        return Err(invalid(
+                            "the destination has something of another type by that name; remove it first",
+                        ));
+                    }
+                }
+                create()?
+            }
+            result => result?,
+        };
+        let mode = Mode::from_raw_mode(entry.mode & 0o1777);
+        match (&entry.kind, file) {
+            (Kind::HardLink(_), _) => return Ok(()),
+            (Kind::Folder, _) => self.open_folders.push((path.clone(), mode, entry.mtime)),
+            (Kind::Fifo, _) => fs::fchmod(
+                fs::openat(
+                    &parent,
+                    name,
+                    OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::CLOEXEC,
+                    Mode::empty(),
+                )?,
+                mode,
+            )?,
+            (_, Some(file)) => fs::fchmod(file, mode)?,
+            (_, None) => {}
+        }
+        node::set_time(parent.as_fd(), name, entry.mtime)
+    }
+
+    /// Finishes the open folders that do not contain `next`.
+    fn close_folders(&mut self, next: Option<&Path>) -> io::Result<()> {
+        while let Some((path, mode, mtime)) =
+            self.open_folders.pop_if(|(path, ..)| !next.is_some_and(|next| next.starts_with(path)))
+        {
+            let folder = self.open_folder(&path)?;
+            node::set_time(folder.as_fd(), Path::new("."), mtime)?;
+            fs::fchmod(folder, mode)?;
+        }
+        Ok(())
+    }
+}
