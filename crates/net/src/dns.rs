@@ -1,0 +1,120 @@
+//! The guest's name server: which questions go upstream, and which answers come back.
+//!
+//! A question is rebuilt before it is passed on, so nothing but an admitted name and a type leaves the host.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use simple_dns::rdata::{OPT, RData};
+use simple_dns::{CLASS, OPCODE, Packet, PacketFlag, QTYPE, Question, RCODE, ResourceRecord, TYPE};
+
+use crate::GATEWAY;
+use crate::gate::Gate;
+use crate::policy::is_label;
+
+/// This many fit in 512 bytes beside the longest name, so no client needs TCP for them.
+const MAX_ADDRESSES: usize = 15;
+
+/// The name servers in the text of a `resolv.conf`.
+pub fn parse_resolvers(text: &str) -> Vec<SocketAddr> {
+    let addresses = text.lines().filter_map(|line| {
+        line.strip_prefix("nameserver")?.split_whitespace().next()?.parse::<IpAddr>().ok()
+    });
+    addresses.map(|address| (address, 53).into()).collect()
+}
+
+pub(crate) struct Query {
+    guest_id: u16,
+    upstream_id: u16,
+    question: Question<'static>,
+    /// In lower case. None if it is no host name, as when a label holds a dot or an escape.
+    name: Option<String>,
+}
+
+impl Query {
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        let packet = Packet::parse(bytes).ok().filter(|packet| {
+            !packet.has_flags(PacketFlag::RESPONSE) && packet.opcode() == OPCODE::StandardQuery
+        })?;
+        let guest_id = packet.id();
+        let [question] = <[Question; 1]>::try_from(packet.questions).ok()?;
+        let labels = question.qname.as_bytes().map(|label| {
+            is_label(label).then(|| String::from_utf8_lossy(label).to_ascii_lowercase())
+        });
+        let name = labels.collect::<Option<Vec<_>>>().map(|labels| labels.join("."));
+        Some(Self {
+            guest_id,
+            upstream_id: fastrand::u16(..),
+            question: question.into_owned(),
+            name,
+        })
+    }
+
+    /// The reply, if no resolver needs to be asked.
+    pub fn answer_locally(&self, gate: &mut Gate) -> Option<Vec<u8>> {
+        if !self.name.as_ref().is_some_and(|name| gate.admit_name(name)) {
+            // Clients retry after "refused", but give up at once after this.
+            return Some(self.reply(RCODE::NameError, &[]));
+        }
+        (self.question.qtype == QTYPE::TYPE(TYPE::AAAA)).then(|| self.reply(RCODE::NoError, &[]))
+    }
+
+    pub fn upstream(&self) -> Vec<u8> {
+        let mut packet = Packet::new_query(self.upstream_id);
+        packet.set_flags(PacketFlag::RECURSION_DESIRED);
+        packet.questions.push(self.question.clone());
+        *packet.opt_mut() = Some(OPT { opt_codes: Vec::new(), udp_packet_size: 4096, version: 0 });
+        packet.build_bytes_vec().unwrap_or_default()
+    }
+
+    /// The reply for a resolver's response, or none if the next resolver should be tried.
+    pub fn relay(&self, response: &[u8], gate: &mut Gate) -> Option<Vec<u8>> {
+        let packet = Packet::parse(response).ok()?;
+        if packet.id() != self.upstream_id
+            || !matches!(packet.rcode(), RCODE::NoError | RCODE::NameError)
+        {
+            return None;
+        }
+        if self.question.qtype != QTYPE::TYPE(TYPE::A) {
+            return Some([&self.guest_id.to_be_bytes(), &response[2..]].concat());
+        }
+        let name = self.name.as_deref()?;
+        let address = |record: &ResourceRecord| {
+            if let RData::A(a) = &record.rdata {
+                Some((Ipv4Addr::from(a.address), record.ttl))
+            } else {
+                None
+            }
+        };
+        let found: Vec<_> = packet.answers.iter().filter_map(address).take(MAX_ADDRESSES).collect();
+        let admitted: Vec<_> = found
+            .iter()
+            .copied()
+            .filter(|&(address, _)| gate.admit_answer(name, address))
+            .collect();
+        Some(self.reply(
+            if admitted.is_empty() && !found.is_empty() {
+                RCODE::NameError
+            } else {
+                packet.rcode()
+            },
+            &admitted,
+        ))
+    }
+
+    pub fn reply(&self, code: RCODE, addresses: &[(Ipv4Addr, u32)]) -> Vec<u8> {
+        let mut packet = Packet::new_reply(self.guest_id);
+        packet.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
+        *packet.rcode_mut() = code;
+        packet.questions.push(self.question.clone());
+        for &(address, ttl) in addresses {
+            let address = if address == Ipv4Addr::LOCALHOST { GATEWAY } else { address };
+            packet.answers.push(ResourceRecord::new(
+                self.question.qname.clone(),
+                CLASS::IN,
+                ttl,
+                RData::A(address.into()),
+            ));
+        }
+        packet.build_bytes_vec_compressed().unwrap_or_default()
+    }
+}

@@ -1,0 +1,24 @@
+//! The user-mode network: it ends a guest's TCP and UDP, and opens ordinary sockets where the policy allows.
+//!
+//! It runs single-threaded in a process of its own. Its link to the VMM is one `SOCK_SEQPACKET` socket,
+//! and each message on it is a `virtio_net_hdr_v1` followed by one Ethernet frame.
+
+mod dns;
+mod gate;
+mod link;
+mod policy;
+mod stack;
+mod tcp;
+mod udp;
+
+use std::net::Ipv4Addr;
+
+pub use dns::parse_resolvers;
+pub use policy::{Denial, Destination, ParseRuleError, Policy, Rule};
+pub use stack::{Config, run};
+
+pub const GUEST_MAC: [u8; 6] = [0x02, 0x52, 0x41, 0x4d, 0x45, 0x54];
+pub const GUEST: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 15);
+/// The router and name server. Its other ports stand for the host's 127.0.0.1.
+pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
+pub const MTU: usize = 65520;

@@ -1,0 +1,341 @@
+//! What a guest may reach, as pure functions of the rules and a destination.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
+use std::str::FromStr;
+
+use ipnet::{IpNet, Ipv4Net};
+use serde::{Deserialize, Serialize};
+
+const fn range(octets: [u8; 4], prefix: u8) -> Ipv4Net {
+    Ipv4Net::new_assert(Ipv4Addr::from_octets(octets), prefix)
+}
+
+/// The ranges that are not public.
+const RESERVED: [(Ipv4Net, &str); 15] = [
+    (range([169, 254, 169, 254], 32), "a metadata service"),
+    (range([168, 63, 129, 16], 32), "a metadata service"),
+    (range([100, 100, 100, 200], 32), "a metadata service"),
+    (range([127, 0, 0, 0], 8), "the host's loopback"),
+    (range([10, 0, 0, 0], 8), "private"),
+    (range([172, 16, 0, 0], 12), "private"),
+    (range([192, 168, 0, 0], 16), "private"),
+    (range([100, 64, 0, 0], 10), "private"),
+    (range([169, 254, 0, 0], 16), "link-local"),
+    (range([192, 0, 0, 0], 24), "reserved"),
+    (range([192, 0, 2, 0], 24), "reserved"),
+    (range([192, 88, 99, 0], 24), "reserved"),
+    (range([198, 18, 0, 0], 15), "reserved"),
+    (range([198, 51, 100, 0], 24), "reserved"),
+    (range([203, 0, 113, 0], 24), "reserved"),
+];
+
+/// No rule opens these: Linux takes 0.0.0.0 for itself, and the rest is multicast, broadcast or unassigned.
+const UNROUTABLE: [Ipv4Net; 2] = [range([0, 0, 0, 0], 8), range([224, 0, 0, 0], 3)];
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Policy {
+    /// Every name, and every public address.
+    Public,
+    /// Only what the rules list.
+    Only(Vec<Rule>),
+}
+
+/// `NAME`, `*.NAME`, `ADDRESS` or `CIDR`, with an optional `:PORT`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Rule {
+    target: Target,
+    port: Option<u16>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Target {
+    Name(String),
+    /// Holds the suffix with its leading dot.
+    Subdomains(String),
+    Range(Ipv4Net),
+}
+
+/// An address, with the facts about it that a decision needs.
+#[derive(Clone, Copy, Debug)]
+pub struct Destination<'a> {
+    pub address: Ipv4Addr,
+    /// Whether one of the host's interfaces has it.
+    pub is_host: bool,
+    /// The names, in lower case, that this VM resolved to it.
+    pub names: &'a [String],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Denial {
+    #[error("the address is {0}; list it with --allow to reach it")]
+    NotPublic(&'static str),
+    #[error("no --allow rule lists it")]
+    NotListed,
+    #[error("it is not a unicast address")]
+    Unroutable,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{rule:?} is not a network rule: {problem}")]
+pub struct ParseRuleError {
+    rule: String,
+    problem: &'static str,
+}
+
+impl Policy {
+    /// Whether the guest may look up `name`, given in lower case with no final dot.
+    pub fn check_name(&self, name: &str) -> Result<(), Denial> {
+        match self {
+            Self::Only(rules) if !rules.iter().any(|rule| rule.target.names(name)) => {
+                Err(Denial::NotListed)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether the guest may reach `to` on `port`, or with no port given, on any port at all.
+    pub fn check(&self, to: Destination, port: Option<u16>) -> Result<(), Denial> {
+        if UNROUTABLE.iter().any(|range| range.contains(&to.address)) {
+            return Err(Denial::Unroutable);
+        }
+        let reserved = RESERVED.iter().copied().find(|(range, _)| range.contains(&to.address));
+        let reserved = reserved.or(to.is_host.then(|| (to.address.into(), "the host's own")));
+        let opens = |rule: &Rule| {
+            let on_port = rule.port.zip(port).is_none_or(|(listed, port)| listed == port);
+            on_port
+                && match (&rule.target, reserved) {
+                    // Someone who writes 0.0.0.0/0:443 means the internet, not the metadata service.
+                    (Target::Range(range), Some((reserved, _))) => {
+                        range.contains(&to.address) && reserved.contains(range)
+                    }
+                    (Target::Range(range), None) => range.contains(&to.address),
+                    // Whoever controls a name could point it anywhere.
+                    (_, Some(_)) => false,
+                    (target, None) => to.names.iter().any(|name| target.names(name)),
+                }
+        };
+        match (self, reserved) {
+            (Self::Only(rules), _) if rules.iter().any(opens) => Ok(()),
+            (_, Some((_, what))) => Err(Denial::NotPublic(what)),
+            (Self::Only(_), None) => Err(Denial::NotListed),
+            (Self::Public, None) => Ok(()),
+        }
+    }
+}
+
+impl Target {
+    fn names(&self, name: &str) -> bool {
+        match self {
+            Self::Name(listed) => name == listed,
+            Self::Subdomains(suffix) => name.ends_with(suffix),
+            Self::Range(_) => false,
+        }
+    }
+}
+
+impl FromStr for Rule {
+    type Err = ParseRuleError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let refuse = |problem| ParseRuleError { rule: text.to_owned(), problem };
+        if text.matches(':').count() > 1 {
+            return Err(refuse("guests have IPv4 only, so give a name or an IPv4 range"));
+        }
+        let (target, port) = match text.split_once(':') {
+            Some((target, port)) => (
+                target,
+                Some(port.parse().ok().filter(|&port| port != 0).ok_or_else(|| {
+                    refuse("write the port as a number from 1 to 65535, with no scheme or path")
+                })?),
+            ),
+            None => (text, None),
+        };
+        if let Ok(IpNet::V4(range)) =
+            target.parse().or_else(|_| target.parse::<IpAddr>().map(IpNet::from))
+        {
+            return Ok(Self { target: Target::Range(range.trunc()), port });
+        }
+        let name = target.strip_suffix('.').unwrap_or(target).to_ascii_lowercase();
+        let domain = name.strip_prefix("*.").unwrap_or(&name);
+        // A final label that starts with a digit is an address in one of inet_aton's spellings.
+        if !is_name(domain)
+            || domain
+                .rsplit('.')
+                .next()
+                .is_some_and(|last| last.starts_with(|c: char| c.is_ascii_digit()))
+        {
+            return Err(refuse("write NAME, *.NAME, ADDRESS or CIDR, with an optional :PORT"));
+        }
+        let target = if domain == name {
+            Target::Name(name)
+        } else {
+            Target::Subdomains(format!(".{domain}"))
+        };
+        Ok(Self { target, port })
+    }
+}
+
+pub(crate) fn is_label(label: &[u8]) -> bool {
+    (1..=63).contains(&label.len())
+        && label.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(byte))
+}
+
+fn is_name(name: &str) -> bool {
+    name.len() <= 253 && name.split('.').all(|label| is_label(label.as_bytes()))
+}
+
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match &self.target {
+            Target::Name(name) => write!(f, "{name}")?,
+            Target::Subdomains(suffix) => write!(f, "*{suffix}")?,
+            Target::Range(range) => write!(f, "{range}")?,
+        }
+        self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
+    }
+}
+
+impl TryFrom<String> for Rule {
+    type Error = ParseRuleError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+impl From<Rule> for String {
+    fn from(rule: Rule) -> Self {
+        rule.to_string()
+    }
+}
+
+/// The host's spelling of an address that the guest used.
+pub(crate) fn on_host(remote: SocketAddrV4) -> SocketAddrV4 {
+    if *remote.ip() == crate::GATEWAY {
+        SocketAddrV4::new(Ipv4Addr::LOCALHOST, remote.port())
+    } else {
+        remote
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn policy(rules: &str) -> Policy {
+        if rules.is_empty() {
+            Policy::Public
+        } else {
+            Policy::Only(rules.split(' ').map(|rule| rule.parse().unwrap()).collect())
+        }
+    }
+
+    fn allows(rules: &str, to: &str, name: &str, is_host: bool) -> bool {
+        let to = on_host(to.parse().unwrap());
+        policy(rules)
+            .check(
+                Destination { address: *to.ip(), is_host, names: &[name.to_owned()] },
+                Some(to.port()),
+            )
+            .is_ok()
+    }
+
+    #[test]
+    fn the_default_policy_allows_public_addresses_only() {
+        for address in [
+            "1.1.1.1",
+            "9.255.255.255",
+            "11.0.0.0",
+            "172.15.255.255",
+            "172.32.0.0",
+            "100.128.0.0",
+            "223.255.255.255",
+        ] {
+            assert!(allows("", &format!("{address}:80"), "", false), "{address}");
+            assert!(!allows("", &format!("{address}:80"), "", true), "{address} as the host's own");
+        }
+        for address in "0.0.0.0 0.1.2.3 127.0.0.1 127.9.9.9 10.0.2.2 10.255.0.1 172.16.0.1 172.31.255.255 192.168.1.1 100.64.0.1 169.254.0.1 169.254.169.254 168.63.129.16 100.100.100.200 192.0.0.192 198.19.0.1 224.0.0.1 240.0.0.1 255.255.255.255".split(' ') {
+            assert!(!allows("", &format!("{address}:80"), "a.example", false), "{address}");
+        }
+    }
+
+    #[test]
+    fn rules_allow_only_what_they_list() {
+        for (rules, to, name, allowed) in [
+            ("1.2.3.0/24", "1.2.3.4:80", "", true),
+            ("1.2.3.0/24", "1.2.4.4:80", "", false),
+            ("1.2.3.4:443", "1.2.3.4:443", "", true),
+            ("1.2.3.4:443", "1.2.3.4:80", "", false),
+            ("10.1.0.0/16", "10.1.2.3:22", "", true),
+            ("10.0.0.0/8", "10.0.2.2:22", "", false),
+            ("127.0.0.1:5000", "10.0.2.2:5000", "", true),
+            ("0.0.0.0/0", "8.8.8.8:53", "", true),
+            ("0.0.0.0/0", "192.168.0.1:80", "", false),
+            ("0.0.0.0/8", "0.0.0.0:80", "", false),
+            ("169.254.0.0/16", "169.254.169.254:80", "", false),
+            ("169.254.169.254", "169.254.169.254:80", "", true),
+            ("A.Example.", "1.2.3.4:80", "a.example", true),
+            ("a.example", "1.2.3.4:80", "b.example", false),
+            ("a.example:443", "1.2.3.4:80", "a.example", false),
+            ("a.example:443 b.example:80", "1.2.3.4:80", "a.example", false),
+            ("a.example", "10.0.0.1:80", "a.example", false),
+            ("a.example 10.0.0.1", "10.0.0.1:80", "a.example", true),
+            ("*.a.example", "1.2.3.4:80", "x.y.a.example", true),
+            ("*.a.example", "1.2.3.4:80", "a.example", false),
+            ("*.a.example", "1.2.3.4:80", "evil-a.example", false),
+        ] {
+            assert_eq!(allows(rules, to, name, false), allowed, "{rules} for {to} ({name})");
+        }
+    }
+
+    #[test]
+    fn the_hosts_public_address_must_be_listed_exactly() {
+        assert!(allows("1.2.3.4", "1.2.3.4:80", "", true));
+        assert!(!allows("1.2.3.0/24", "1.2.3.4:80", "", true));
+        assert!(!allows("a.example", "1.2.3.4:80", "a.example", true));
+    }
+
+    #[test]
+    fn unlisted_names_are_not_resolved() {
+        assert_eq!(policy("").check_name("a.example"), Ok(()));
+        assert_eq!(policy("*.example:443").check_name("a.example"), Ok(()));
+        assert_eq!(policy("b.example 0.0.0.0/0").check_name("a.example"), Err(Denial::NotListed));
+    }
+
+    #[test]
+    fn malformed_rules_and_other_spellings_of_addresses_are_refused() {
+        for text in [
+            "",
+            "*",
+            "*.",
+            "a.*.b",
+            "a..b",
+            "a b",
+            "a:0",
+            "a:65536",
+            "a:",
+            "https://a.example",
+            "1.2.3.4/33",
+            "127.1",
+            "0x7f000001",
+            "2130706433",
+            "::1",
+            "::ffff:127.0.0.1",
+            "[::1]:80",
+            "fd00::/8",
+        ] {
+            assert!(text.parse::<Rule>().is_err(), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn a_policy_is_stored_as_its_rules_text() {
+        let policy = policy("*.a.example:443 10.1.2.3/8");
+        let json = serde_json::to_string(&policy).unwrap();
+        assert_eq!(json, r#"{"only":["*.a.example:443","10.0.0.0/8"]}"#);
+        assert_eq!(serde_json::from_str::<Policy>(&json).unwrap(), policy);
+    }
+}

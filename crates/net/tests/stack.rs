@@ -1,0 +1,366 @@
+//! The stack against a second smoltcp that plays the guest, and servers on loopback.
+
+use std::io::{Read, Seek, Write};
+use std::net::{Ipv4Addr, Shutdown, SocketAddr, SocketAddrV4, TcpListener, UdpSocket};
+use std::os::fd::OwnedFd;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use ramet_net::{Config, GATEWAY, GUEST, GUEST_MAC, MTU, Policy};
+use rustix::net::{self, RecvFlags, SendFlags};
+use simple_dns::rdata::RData;
+use simple_dns::{CLASS, Name, Packet, Question, RCODE, ResourceRecord, TYPE};
+use smoltcp::iface::{self, Interface, SocketHandle, SocketSet};
+use smoltcp::phy::{self, Checksum, DeviceCapabilities};
+use smoltcp::socket::{tcp, udp};
+use smoltcp::time::Instant;
+use smoltcp::wire::{EthernetAddress, IpCidr};
+
+struct Wire(OwnedFd);
+struct Frame(Vec<u8>);
+
+impl phy::Device for Wire {
+    type RxToken<'a> = Frame;
+    type TxToken<'a> = &'a Wire;
+
+    fn receive(&mut self, _: Instant) -> Option<(Frame, &Wire)> {
+        let mut message = vec![0; MTU + 26];
+        let (length, _) = net::recv(&self.0, &mut message, RecvFlags::DONTWAIT).ok()?;
+        Some((Frame(message[12..length].to_vec()), self))
+    }
+
+    fn transmit(&mut self, _: Instant) -> Option<&Wire> {
+        Some(self)
+    }
+
+    fn capabilities(&self) -> DeviceCapabilities {
+        let mut capabilities = DeviceCapabilities::default();
+        capabilities.max_transmission_unit = MTU + 14;
+        capabilities.checksum.tcp = Checksum::None;
+        capabilities
+    }
+}
+
+impl phy::RxToken for Frame {
+    fn consume<R, F: FnOnce(&[u8]) -> R>(self, read: F) -> R {
+        read(&self.0)
+    }
+}
+
+impl phy::TxToken for &Wire {
+    fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, length: usize, fill: F) -> R {
+        let mut message = vec![0; 12 + length];
+        let result = fill(&mut message[12..]);
+        net::send(&self.0, &message, SendFlags::empty()).unwrap();
+        result
+    }
+}
+
+struct Guest {
+    wire: Wire,
+    interface: Interface,
+    sockets: SocketSet<'static>,
+    port: u16,
+    stack: JoinHandle<std::io::Result<()>>,
+    log: std::fs::File,
+}
+
+impl Guest {
+    fn start(policy: Policy, resolvers: Vec<SocketAddr>) -> Self {
+        let (ours, theirs) = net::socketpair(
+            net::AddressFamily::UNIX,
+            net::SocketType::SEQPACKET,
+            net::SocketFlags::CLOEXEC,
+            None,
+        )
+        .unwrap();
+        let log = tempfile::tempfile().unwrap();
+        let writer = log.try_clone().unwrap();
+        let stack =
+            thread::spawn(move || ramet_net::run(theirs, Config { policy, resolvers }, writer));
+        let mut wire = Wire(ours);
+        let mut interface = Interface::new(
+            iface::Config::new(EthernetAddress(GUEST_MAC).into()),
+            &mut wire,
+            Instant::now(),
+        );
+        interface.update_ip_addrs(|addresses| addresses.extend([IpCidr::new(GUEST.into(), 24)]));
+        Self { wire, interface, sockets: SocketSet::new(Vec::new()), port: 1024, stack, log }
+    }
+
+    fn allowing(rules: &[&str], resolvers: Vec<SocketAddr>) -> Self {
+        Self::start(
+            Policy::Only(rules.iter().map(|rule| rule.parse().unwrap()).collect()),
+            resolvers,
+        )
+    }
+
+    fn until<T>(&mut self, mut done: impl FnMut(&mut SocketSet<'static>) -> Option<T>) -> T {
+        let deadline = std::time::Instant::now() + Duration::from_secs(60);
+        loop {
+            self.interface.poll(Instant::now(), &mut self.wire, &mut self.sockets);
+            if let Some(result) = done(&mut self.sockets) {
+                return result;
+            }
+            assert!(std::time::Instant::now() < deadline, "the stack is stuck");
+            thread::sleep(Duration::from_micros(100));
+        }
+    }
+
+    /// Connects to a port on the host's loopback, or returns none if that is refused.
+    fn connect(&mut self, port: u16) -> Option<SocketHandle> {
+        let mut socket = tcp::Socket::new(
+            tcp::SocketBuffer::new(vec![0; 1 << 20]),
+            tcp::SocketBuffer::new(vec![0; 1 << 20]),
+        );
+        self.port += 1;
+        socket.connect(self.interface.context(), (GATEWAY, port), self.port).unwrap();
+        let handle = self.sockets.add(socket);
+        self.until(|sockets| match sockets.get::<tcp::Socket>(handle).state() {
+            tcp::State::SynSent => None,
+            tcp::State::Closed => Some(None),
+            _ => Some(Some(handle)),
+        })
+    }
+
+    fn exchange(&mut self, port: u16, payload: &[u8]) -> Vec<u8> {
+        let buffer = || udp::PacketBuffer::new(vec![udp::PacketMetadata::EMPTY; 2], vec![0; MTU]);
+        let mut socket = udp::Socket::new(buffer(), buffer());
+        self.port += 1;
+        socket.bind(self.port).unwrap();
+        socket.send_slice(payload, SocketAddrV4::new(GATEWAY, port)).unwrap();
+        let handle = self.sockets.add(socket);
+        self.until(|sockets| Some(sockets.get_mut::<udp::Socket>(handle).recv().ok()?.0.to_vec()))
+    }
+
+    fn resolve(&mut self, name: &str, kind: TYPE) -> (RCODE, Vec<Ipv4Addr>) {
+        let mut query = Packet::new_query(7);
+        query.questions.push(Question::new(
+            Name::new_unchecked(name),
+            kind.into(),
+            CLASS::IN.into(),
+            false,
+        ));
+        let reply = self.exchange(53, &query.build_bytes_vec().unwrap());
+        let reply = Packet::parse(&reply).unwrap();
+        assert_eq!(reply.id(), 7);
+        let addresses = reply.answers.iter().filter_map(|record| {
+            if let RData::A(a) = &record.rdata { Some(a.address.into()) } else { None }
+        });
+        (reply.rcode(), addresses.collect())
+    }
+
+    /// Closes the link, which must end the stack, and returns its log.
+    fn finish(mut self) -> String {
+        drop(self.wire);
+        self.stack.join().unwrap().unwrap();
+        self.log.rewind().unwrap();
+        std::io::read_to_string(self.log).unwrap()
+    }
+}
+
+fn listener() -> (TcpListener, u16) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    (listener, port)
+}
+
+/// Answers every question with `address`.
+fn resolver(address: Ipv4Addr) -> SocketAddr {
+    let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+    let at = socket.local_addr().unwrap();
+    thread::spawn(move || {
+        let mut buffer = [0; 512];
+        while let Ok((length, from)) = socket.recv_from(&mut buffer) {
+            let mut reply = Packet::parse(&buffer[..length]).unwrap().into_reply();
+            reply.answers.push(ResourceRecord::new(
+                reply.questions[0].qname.clone(),
+                CLASS::IN,
+                60,
+                RData::A(address.into()),
+            ));
+            socket.send_to(&reply.build_bytes_vec().unwrap(), from).unwrap();
+        }
+    });
+    at
+}
+
+#[test]
+fn a_long_stream_crosses_both_ways_and_each_side_closes_on_its_own() {
+    let (server, port) = listener();
+    thread::spawn(move || {
+        let (mut stream, _) = server.accept().unwrap();
+        let mut all = Vec::new();
+        stream.read_to_end(&mut all).unwrap();
+        stream.write_all(&all).unwrap();
+    });
+    let mut data = vec![0; 16 << 20];
+    fastrand::Rng::with_seed(1).fill(&mut data);
+    let mut guest = Guest::allowing(&[&format!("127.0.0.1:{port}")], vec![]);
+    let handle = guest.connect(port).unwrap();
+    let (mut sent, mut echoed) = (0, Vec::new());
+    guest.until(|sockets| {
+        let socket = sockets.get_mut::<tcp::Socket>(handle);
+        sent += socket.send_slice(&data[sent..]).unwrap_or(0);
+        if sent == data.len() {
+            socket.close();
+        }
+        (socket.recv(|bytes| (bytes.len(), echoed.extend_from_slice(bytes)))
+            == Err(tcp::RecvError::Finished))
+        .then_some(())
+    });
+    assert!(echoed == data);
+    assert_eq!(guest.finish(), "");
+}
+
+#[test]
+fn an_upload_is_delivered_whole_to_a_peer_that_closed_its_side_first() {
+    let (server, port) = listener();
+    let mut guest = Guest::allowing(&["127.0.0.1"], vec![]);
+    let handle = guest.connect(port).unwrap();
+    let (mut stream, _) = server.accept().unwrap();
+    stream.shutdown(Shutdown::Write).unwrap();
+    guest.until(|sockets| {
+        (sockets.get::<tcp::Socket>(handle).state() == tcp::State::CloseWait).then_some(())
+    });
+    let reader = thread::spawn(move || std::io::copy(&mut stream, &mut std::io::sink()).unwrap());
+    let socket = guest.sockets.get_mut::<tcp::Socket>(handle);
+    socket.send_slice(&vec![1; 900_000]).unwrap();
+    socket.close();
+    guest.until(|_| reader.is_finished().then_some(()));
+    assert_eq!(reader.join().unwrap(), 900_000);
+}
+
+#[test]
+fn resets_cross_in_both_directions() {
+    let (server, port) = listener();
+    let mut guest = Guest::allowing(&["127.0.0.1"], vec![]);
+    let handle = guest.connect(port).unwrap();
+    guest.sockets.get_mut::<tcp::Socket>(handle).abort();
+    guest.until(|_| Some(()));
+    assert_eq!(
+        server.accept().unwrap().0.read(&mut [0]).unwrap_err().kind(),
+        std::io::ErrorKind::ConnectionReset
+    );
+
+    let handle = guest.connect(port).unwrap();
+    net::sockopt::set_socket_linger(server.accept().unwrap().0, Some(Duration::ZERO)).unwrap();
+    guest.until(|sockets| {
+        (sockets.get::<tcp::Socket>(handle).state() == tcp::State::Closed).then_some(())
+    });
+
+    drop(server);
+    assert!(guest.connect(port).is_none());
+}
+
+#[test]
+fn a_denied_connection_is_refused_and_logged_at_a_bounded_rate() {
+    let (server, port) = listener();
+    let mut guest = Guest::start(Policy::Public, vec![]);
+    for _ in 0..100 {
+        assert!(guest.connect(port).is_none());
+    }
+    let log = guest.finish();
+    assert!(
+        log.starts_with(&format!(
+            "network: denied TCP to 127.0.0.1:{port}: the address is the host's loopback"
+        )),
+        "{log}"
+    );
+    assert!(log.lines().count() < 100 && log.contains("too many denials"), "{log}");
+    server.set_nonblocking(true).unwrap();
+    assert!(server.accept().is_err());
+}
+
+#[test]
+fn connections_past_the_limit_are_refused_until_one_ends() {
+    let (server, port) = listener();
+    let mut guest = Guest::allowing(&["127.0.0.1"], vec![]);
+    let mut open = Vec::new();
+    while let Some(handle) = guest.connect(port) {
+        drop(server.accept().unwrap());
+        open.push(handle);
+    }
+    assert_eq!(open.len(), 512);
+    guest.sockets.get_mut::<tcp::Socket>(open[0]).close();
+    guest.until(|sockets| (!sockets.get::<tcp::Socket>(open[0]).is_open()).then_some(()));
+    assert!(guest.connect(port).is_some());
+}
+
+#[test]
+fn datagrams_cross_whole() {
+    let server = UdpSocket::bind("127.0.0.1:0").unwrap();
+    let port = server.local_addr().unwrap().port();
+    thread::spawn(move || {
+        let mut buffer = vec![0; MTU];
+        let (length, from) = server.recv_from(&mut buffer).unwrap();
+        server.send_to(&buffer[..length], from).unwrap();
+    });
+    assert_eq!(Guest::allowing(&["127.0.0.1"], vec![]).exchange(port, &[9; 30_000]), [9; 30_000]);
+}
+
+#[test]
+fn only_listed_names_resolve_and_a_silent_resolver_is_passed_over() {
+    let silent = UdpSocket::bind("127.0.0.1:0").unwrap();
+    let public = Ipv4Addr::new(1, 2, 3, 4);
+    let mut guest =
+        Guest::allowing(&["*.good.test"], vec![silent.local_addr().unwrap(), resolver(public)]);
+    assert_eq!(guest.resolve("A.Good.test", TYPE::A), (RCODE::NoError, vec![public]));
+    assert_eq!(guest.resolve("a.good.test", TYPE::AAAA), (RCODE::NoError, vec![]));
+    assert_eq!(guest.resolve("bad.test", TYPE::A), (RCODE::NameError, vec![]));
+    assert_eq!(guest.resolve("\x1b.good.test", TYPE::A), (RCODE::NameError, vec![]));
+    assert_eq!(guest.finish(), "network: denied the name bad.test: no --allow rule lists it\n");
+}
+
+#[test]
+fn a_name_for_the_host_resolves_only_if_the_address_is_listed() {
+    let resolvers = vec![resolver(Ipv4Addr::LOCALHOST)];
+    assert_eq!(
+        Guest::start(Policy::Public, resolvers.clone()).resolve("a.test", TYPE::A),
+        (RCODE::NameError, vec![])
+    );
+    assert_eq!(
+        Guest::allowing(&["a.test", "127.0.0.1:80"], resolvers).resolve("a.test", TYPE::A),
+        (RCODE::NoError, vec![GATEWAY])
+    );
+}
+
+#[test]
+fn malformed_frames_do_not_stop_the_stack() {
+    let mut guest = Guest::allowing(&[], vec![]);
+    let mut random = fastrand::Rng::with_seed(2);
+    for _ in 0..20_000 {
+        let mut message = vec![0; 128];
+        random.fill(&mut message);
+        message[24..26].copy_from_slice(&[8, [0, 0, 0, 6][random.usize(..4)]]);
+        let protocol = [1, 6, 17][random.usize(..3)];
+        message[26..42].copy_from_slice(&[
+            random.u8(0x44..0x48),
+            0,
+            0,
+            random.u8(..110),
+            0,
+            0,
+            0,
+            0,
+            64,
+            protocol,
+            0,
+            0,
+            10,
+            0,
+            2,
+            15,
+        ]);
+        if random.bool() {
+            message[42..52].copy_from_slice(&[10, 0, 2, 2, 4, 0, 0, 53, 0, random.u8(..80)]);
+        }
+        if message[26] > 0x44 {
+            smoltcp::wire::Ipv4Packet::new_unchecked(&mut message[26..]).fill_checksum();
+        }
+        message.truncate(random.usize(1..400));
+        net::send(&guest.wire.0, &message, SendFlags::empty()).unwrap();
+        while phy::Device::receive(&mut guest.wire, Instant::ZERO).is_some() {}
+    }
+    assert_eq!(guest.resolve("a.test", TYPE::A).0, RCODE::NameError);
+}
