@@ -1,0 +1,23 @@
+//! Where images come from: registries, OCI layouts, `docker save` archives and plain root file systems.
+//!
+//! Everything blocks and streams. No layer is unpacked or stored here, and none is delivered to its
+//! end without its digests having been checked.
+
+mod auth;
+mod compression;
+mod credentials;
+mod digest;
+mod error;
+mod image;
+mod local;
+mod oci;
+mod reference;
+mod registry;
+
+pub use credentials::{Credentials, docker_credentials};
+pub use digest::Digest;
+pub use error::{Error, Result};
+pub use image::{Image, Layer};
+pub use oci::{Config, Descriptor, MANIFEST_TYPE, Manifest};
+pub use reference::{Reference, Source};
+pub use registry::Registry;
