@@ -1,0 +1,150 @@
+//! Ramet, through its command line and with its default settings.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rustix::process::Signal;
+use serde_json::Value;
+
+use super::{Contender, Mode};
+use crate::bench::guest::Guest;
+use crate::bench::process;
+use crate::bench::workload::{MEMORY_MIB, Question};
+
+/// The name of the warmed guest's snapshot.
+pub const BASE: &str = "base";
+
+pub struct Ramet {
+    binary: PathBuf,
+    kernel: PathBuf,
+    home: PathBuf,
+}
+
+/// A named VM, which is removed when this is dropped.
+pub struct Vm<'a> {
+    ramet: &'a Ramet,
+    name: String,
+}
+
+impl Ramet {
+    pub fn prepare(binary: Option<&Path>, kernel: &Path, home: PathBuf) -> Result<Self> {
+        let binary = binary.map_or_else(build, |given| Ok(given.to_owned()))?;
+        let this = Self { binary, kernel: kernel.to_owned(), home };
+        this.boot()?.save(BASE)?;
+        Ok(this)
+    }
+
+    /// Boots and warms a guest.
+    pub fn boot(&self) -> Result<Vm<'_>> {
+        let (kernel, memory) = (self.kernel.to_string_lossy(), format!("{MEMORY_MIB}M"));
+        let shape = ["--kernel", &kernel, "--cpus", "1", "--memory", &memory];
+        let vm = self.create(&[&["boot", "booted", "--bare"], &shape[..]].concat())?;
+        vm.console()?.warm()?;
+        Ok(vm)
+    }
+
+    pub fn clone_of(&self, snapshot: &str) -> Result<Vm<'_>> {
+        self.create(&["clone", snapshot])
+    }
+
+    /// Runs a throwaway clone, and waits for its answer.
+    pub fn run(&self, snapshot: &str, mode: Mode, question: Question) -> Result<Guest> {
+        let mode = match mode {
+            Mode::Mmap => "mmap",
+            Mode::Copy => "copy",
+            Mode::OnDemand => "ondemand",
+        };
+        let mut guest = self.attach(&["run", "--restore-mode", mode, snapshot])?;
+        guest.ask(question)?;
+        Ok(guest)
+    }
+
+    pub fn remove_snapshot(&self, snapshot: &str) -> Result<()> {
+        self.output(&["snapshot", "rm", snapshot]).map(drop)
+    }
+
+    /// How long the source was paused when a snapshot was saved.
+    pub fn pause_of(&self, snapshot: &str) -> Result<Duration> {
+        let details = self.json(&["snapshot", "inspect", snapshot])?;
+        Ok(Duration::from_micros(details["pause_us"].as_u64().context("no pause_us")?))
+    }
+
+    fn create(&self, arguments: &[&str]) -> Result<Vm<'_>> {
+        Ok(Vm { ramet: self, name: self.output(arguments)?.trim().to_owned() })
+    }
+
+    fn attach(&self, arguments: &[&str]) -> Result<Guest> {
+        Guest::on_pipes(&mut self.command(arguments), Signal::TERM)
+    }
+
+    fn json(&self, arguments: &[&str]) -> Result<Value> {
+        Ok(serde_json::from_str(&self.output(arguments)?)?)
+    }
+
+    fn output(&self, arguments: &[&str]) -> Result<String> {
+        process::output(&mut self.command(arguments))
+    }
+
+    fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(&self.binary);
+        command.args(arguments).env("RAMET_HOME", &self.home).env("RAMET_HOST", "native");
+        command
+    }
+}
+
+/// Builds the release binary and returns its path.
+fn build() -> Result<PathBuf> {
+    let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo.args(["build", "--release", "--bin=ramet", "--message-format=json-render-diagnostics"]);
+    process::output(cargo.stderr(Stdio::inherit()))?
+        .lines()
+        .filter_map(|line| serde_json::from_str::<Value>(line).ok())
+        .find_map(|message| message["executable"].as_str().map(PathBuf::from))
+        .context("cargo built no ramet binary")
+}
+
+impl<'a> Vm<'a> {
+    pub fn console(&self) -> Result<Guest> {
+        self.ramet.attach(&["console", &self.name])
+    }
+
+    pub fn save(&self, snapshot: &str) -> Result<()> {
+        self.ramet.output(&["snapshot", "save", &self.name, snapshot]).map(drop)
+    }
+
+    pub fn restore(&self, snapshot: &str) -> Result<()> {
+        self.ramet.output(&["restore", &self.name, snapshot]).map(drop)
+    }
+
+    pub fn fork(&self) -> Result<Vm<'a>> {
+        self.ramet.create(&["fork", &self.name])
+    }
+
+    pub fn inspect(&self) -> Result<Value> {
+        self.ramet.json(&["inspect", &self.name])
+    }
+}
+
+impl Drop for Vm<'_> {
+    fn drop(&mut self) {
+        if let Err(error) = self.ramet.output(&["rm", "-f", &self.name]) {
+            eprintln!("warning: {error:#}");
+        }
+    }
+}
+
+impl Contender for Ramet {
+    fn name(&self) -> &'static str {
+        "Ramet"
+    }
+
+    fn supports(&self, _: Mode) -> bool {
+        true
+    }
+
+    fn clone_and_ask(&self, mode: Mode, question: Question) -> Result<Guest> {
+        self.run(BASE, mode, question)
+    }
+}

@@ -1,0 +1,51 @@
+//! Many clones at once.
+
+use std::sync::{Barrier, OnceLock};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use crate::bench::contenders::{Contender, Field, Mode};
+use crate::bench::race::{Race, millis};
+use crate::bench::report::Line;
+use crate::bench::workload::Question;
+
+pub fn sixteen(field: &Field, rounds: usize) -> Result<Vec<Line>> {
+    let mut race = Race::default();
+    for contender in field.supporting(Mode::Mmap) {
+        race.enter(contender.name(), move |round| {
+            let questions: Vec<_> = (0..16).map(|n| Question::work(round * 16 + n)).collect();
+            Ok(all_at_once(contender, &questions)?.into_iter().max().unwrap_or_default())
+        });
+    }
+    race.run(rounds)
+}
+
+pub fn two_hundred_fifty_six(field: &Field, rounds: usize) -> Result<Vec<Line>> {
+    let mut race = Race::default();
+    for contender in field.supporting(Mode::Mmap) {
+        race.enter_many(contender.name(), move |_| {
+            let times = all_at_once(contender, &[Question::PING; 256])?;
+            Ok(times.into_iter().map(|time| (contender.name().to_owned(), millis(time))).collect())
+        });
+    }
+    race.run(rounds)
+}
+
+/// Each clone's time to its answer, from one common start. None ends before all have answered.
+fn all_at_once(contender: &dyn Contender, questions: &[Question]) -> Result<Vec<Duration>> {
+    let (barrier, start) = (Barrier::new(questions.len()), OnceLock::new());
+    let one = |question| {
+        barrier.wait();
+        let start = start.get_or_init(Instant::now);
+        let guest = contender.clone_and_ask(Mode::Mmap, question);
+        let time = start.elapsed();
+        barrier.wait();
+        guest.map(|_| time)
+    };
+    thread::scope(|scope| {
+        let threads: Vec<_> = questions.iter().map(|&q| scope.spawn(move || one(q))).collect();
+        threads.into_iter().map(|thread| thread.join().expect("no panic")).collect()
+    })
+}

@@ -1,0 +1,49 @@
+//! What is measured. Times run from spawning a command to the guest's answer, unless a title says
+//! otherwise.
+
+mod clone;
+mod crowd;
+mod fork;
+mod layers;
+mod overhead;
+mod pause;
+mod rewind;
+
+use anyhow::Result;
+
+use super::contenders::Field;
+use super::report::Line;
+
+type Measure = fn(&Field, usize) -> Result<Vec<Line>>;
+
+pub struct Row {
+    pub name: &'static str,
+    pub title: &'static str,
+    pub unit: &'static str,
+    /// How many rounds it gets unless the user says.
+    pub rounds: usize,
+    pub measure: Measure,
+}
+
+const fn timed(name: &'static str, title: &'static str, rounds: usize, measure: Measure) -> Row {
+    Row { name, title, unit: "ms", rounds, measure }
+}
+
+pub const ROWS: &[Row] = &[
+    timed("ping", "clone to first answer", 100, clone::ping),
+    timed("phases", "Ramet's start of a clone, by phase", 30, overhead::phases),
+    Row {
+        unit: "KiB",
+        ..timed("memory", "the VMM's own private memory", 5, overhead::private_memory)
+    },
+    timed("work", "clone to work done: 2,048 pages read, 512 written", 100, clone::work),
+    timed("16", "16 clones at once to work done, wall", 10, crowd::sixteen),
+    timed("256", "256 clones at once, each to first answer", 3, crowd::two_hundred_fifty_six),
+    timed("copy", "copy restore to first answer", 30, clone::copy),
+    timed("ondemand", "ondemand restore to work done", 30, clone::on_demand),
+    timed("pause-first", "pause for a booted guest's first snapshot", 5, pause::first),
+    timed("pause-changed", "pause to snapshot a clone with 2 MiB changed", 5, pause::changed),
+    timed("layers", "clone of a layered snapshot to first answer", 100, layers::ping),
+    timed("fork", "fork of a running clone to the child's answer", 10, fork::fork),
+    timed("rewind", "back to the snapshot, to work done", 100, rewind::rewind),
+];

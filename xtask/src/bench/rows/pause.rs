@@ -1,0 +1,69 @@
+//! How long a snapshot stops its guest.
+//!
+//! A peer's pause runs from the request to pause until the request to resume is answered. Ramet
+//! pauses and resumes within one command, and reports the time itself.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use tempfile::tempdir_in;
+
+use crate::bench::contenders::{BASE, Capture, Field, Ramet};
+use crate::bench::race::{Race, time};
+use crate::bench::report::Line;
+use crate::bench::workload::Question;
+
+const SNAPSHOT: &str = "paused";
+
+pub fn first(field: &Field, rounds: usize) -> Result<Vec<Line>> {
+    let mut race = Race::default();
+    if let Some(ramet) = &field.ramet {
+        race.enter("Ramet", |_| {
+            ramet.boot()?.save(SNAPSHOT)?;
+            take_pause(ramet)
+        });
+    }
+    if let Some(firecracker) = &field.firecracker {
+        race.enter("Firecracker", |_| {
+            let (mut vm, folder) = (firecracker.boot()?, tempdir_in(&field.scratch)?);
+            time(|| vm.snapshot(Capture::Full, folder.path()))
+        });
+    }
+    if let Some(cloud_hypervisor) = &field.cloud_hypervisor {
+        race.enter("Cloud Hypervisor", |_| {
+            let (mut vm, folder) = (cloud_hypervisor.boot()?, tempdir_in(&field.scratch)?);
+            time(|| vm.snapshot(folder.path()))
+        });
+    }
+    race.run(rounds)
+}
+
+pub fn changed(field: &Field, rounds: usize) -> Result<Vec<Line>> {
+    let mut race = Race::default();
+    if let Some(ramet) = &field.ramet {
+        race.enter("Ramet", |round| {
+            let vm = ramet.clone_of(BASE)?;
+            vm.console()?.ask(Question::work(round))?;
+            vm.save(SNAPSHOT)?;
+            take_pause(ramet)
+        });
+    }
+    if let Some(firecracker) = &field.firecracker {
+        for (label, capture) in
+            [("Firecracker, full", Capture::Full), ("Firecracker, diff", Capture::Diff)]
+        {
+            race.enter(label, move |round| {
+                let mut vm = firecracker.clone_for(capture, Question::work(round))?;
+                let folder = tempdir_in(&field.scratch)?;
+                time(|| vm.snapshot(capture, folder.path()))
+            });
+        }
+    }
+    race.run(rounds)
+}
+
+fn take_pause(ramet: &Ramet) -> Result<Duration> {
+    let pause = ramet.pause_of(SNAPSHOT)?;
+    ramet.remove_snapshot(SNAPSHOT)?;
+    Ok(pause)
+}

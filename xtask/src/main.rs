@@ -1,0 +1,26 @@
+//! `cargo xtask`: benchmarks and chores for Ramet's developers.
+
+mod bench;
+#[allow(unsafe_code, reason = "maps guest memory and hands it to KVM")]
+mod floor;
+
+use std::path::PathBuf;
+
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", about)]
+enum Task {
+    /// Time Ramet beside its peers, on the probe guest
+    Bench(bench::Options),
+    /// The benchmark's floor: restore a guest with the bare ioctls
+    #[command(hide = true)]
+    Floor { snapshot: PathBuf },
+}
+
+fn main() -> anyhow::Result<()> {
+    match Task::parse() {
+        Task::Bench(options) => bench::run(&options),
+        Task::Floor { snapshot } => floor::restore(&snapshot),
+    }
+}
