@@ -1,0 +1,122 @@
+//! COM1: a 16550 whose far end is the VMM's loop.
+
+use std::convert::Infallible;
+use std::io::{self, Write};
+
+use ramet_snapshot::{Section, Sections};
+use serde::{Deserialize, Serialize};
+use vm_superio::serial::SerialEvents;
+use vm_superio::{SerialState, Trigger};
+
+use crate::{Bell, IrqLine};
+
+/// The loop takes output long before there is this much, unless it is stuck.
+const MAX_OUTPUT: usize = 1 << 20;
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "SerialState")]
+struct Registers {
+    baud_divisor_low: u8,
+    baud_divisor_high: u8,
+    interrupt_enable: u8,
+    interrupt_identification: u8,
+    line_control: u8,
+    line_status: u8,
+    modem_control: u8,
+    modem_status: u8,
+    scratch: u8,
+    in_buffer: Vec<u8>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct State(#[serde(with = "Registers")] SerialState);
+
+impl Section for State {
+    const KIND: &'static str = "serial";
+    const VERSION: u32 = 1;
+}
+
+pub struct Serial {
+    uart: vm_superio::Serial<IrqLine, Wakeup, Output>,
+}
+
+impl Serial {
+    pub fn new(irq: IrqLine, bell: Bell) -> Self {
+        let output = Output { bytes: Vec::new(), bell: bell.clone() };
+        Self { uart: vm_superio::Serial::with_events(irq, Wakeup(bell), output) }
+    }
+
+    /// More than one byte is a string instruction, which repeats the access.
+    pub fn read(&mut self, register: u8, data: &mut [u8]) {
+        data.fill_with(|| self.uart.read(register));
+    }
+
+    pub fn write(&mut self, register: u8, data: &[u8]) {
+        // Neither the line nor the output can fail.
+        data.iter().for_each(|byte| _ = self.uart.write(register, *byte));
+    }
+
+    /// Offers input, and returns how much the FIFO took. The bell rings when it has run empty.
+    pub fn send(&mut self, input: &[u8]) -> usize {
+        self.uart.enqueue_raw_bytes(input).unwrap_or(0)
+    }
+
+    pub fn take_output(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.uart.writer_mut().bytes)
+    }
+
+    pub fn save(&self, to: &mut Sections) {
+        to.put(&State(self.uart.state()));
+    }
+
+    /// Raises the interrupt again if one was pending, so that output goes on.
+    pub fn load(&mut self, from: &Sections) -> ramet_snapshot::Result<()> {
+        let (irq, bell) = (self.uart.interrupt_evt().clone(), self.uart.events().0.clone());
+        let output = Output { bytes: self.take_output(), bell: bell.clone() };
+        self.uart =
+            vm_superio::Serial::from_state(&from.get::<State>()?.0, irq, Wakeup(bell), output)
+                .map_err(|error| ramet_snapshot::Error::Damaged(format!("COM1: {error}")))?;
+        Ok(())
+    }
+}
+
+impl Trigger for IrqLine {
+    type E = Infallible;
+
+    fn trigger(&self) -> Result<(), Infallible> {
+        self.pulse();
+        Ok(())
+    }
+}
+
+struct Wakeup(Bell);
+
+impl SerialEvents for Wakeup {
+    fn buffer_read(&self) {}
+    fn out_byte(&self) {}
+    fn tx_lost_byte(&self) {}
+    fn in_buffer_empty(&self) {
+        self.0();
+    }
+}
+
+struct Output {
+    bytes: Vec<u8>,
+    bell: Bell,
+}
+
+impl Write for Output {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.bytes.is_empty() {
+            (self.bell)();
+        }
+        if self.bytes.len() < MAX_OUTPUT {
+            self.bytes.extend_from_slice(bytes);
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

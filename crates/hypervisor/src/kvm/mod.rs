@@ -1,0 +1,189 @@
+//! The KVM back end, with a split irqchip: local APICs in the kernel, and the IOAPIC ours.
+#![expect(unsafe_code, reason = "gives KVM the host addresses of guest RAM")]
+
+mod cpuid;
+mod msr;
+mod state;
+mod vcpu;
+
+use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
+use std::sync::Arc;
+
+use kvm_bindings::{
+    KVM_CAP_SPLIT_IRQCHIP, kvm_clock_data, kvm_enable_cap, kvm_msi, kvm_userspace_memory_region,
+};
+use kvm_ioctls::{Cap, VmFd};
+use ramet_memory::Ram;
+use ramet_snapshot::Sections;
+
+use self::cpuid::Leaves;
+use self::state::{Model, Saved};
+pub use self::vcpu::KvmVcpu;
+use crate::{Error, Hypervisor, Msi, Platform, Result, Vm};
+
+const IOAPIC_PINS: u64 = 24;
+/// Three pages below 4 GiB that older Intel CPUs need to run real-mode code.
+const TSS_ADDRESS: usize = 0xfffb_d000;
+
+/// For `map_err`: says what KVM refused.
+fn refused(action: &'static str) -> impl FnOnce(kvm_ioctls::Error) -> Error {
+    move |error| Error::Call { action, error: error.into() }
+}
+
+#[derive(Debug)]
+pub struct Kvm {
+    system: kvm_ioctls::Kvm,
+    two_level_paging: bool,
+}
+
+impl Kvm {
+    /// `device` is `/dev/kvm`. Saying that the host has no two-level paging is always safe.
+    pub fn new(device: OwnedFd, two_level_paging: bool) -> Self {
+        // SAFETY: we own the descriptor, and give it up.
+        let system = unsafe { kvm_ioctls::Kvm::from_raw_fd(device.into_raw_fd()) };
+        Self { system, two_level_paging }
+    }
+
+    /// Whether KVM translates guest addresses with EPT or NPT, and so keeps no copy of the guest's
+    /// page tables.
+    pub fn host_has_two_level_paging() -> bool {
+        ["kvm_intel/parameters/ept", "kvm_amd/parameters/npt"].iter().any(|parameter| {
+            let value = std::fs::read(format!("/sys/module/{parameter}")).unwrap_or_default();
+            matches!(value.first(), Some(b'Y' | b'1'))
+        })
+    }
+
+    fn new_vm(&self) -> Result<VmFd> {
+        loop {
+            match self.system.create_vm() {
+                Err(error) if error.errno() == libc::EINTR => {}
+                result => return result.map_err(refused("create a VM")),
+            }
+        }
+    }
+}
+
+impl Hypervisor for Kvm {
+    type Vm = KvmVm;
+
+    fn platform(&self) -> Result<Platform> {
+        Ok(Leaves::supported(&self.system)?.platform())
+    }
+
+    fn create_vm(
+        &self,
+        ram: Arc<Ram>,
+        count: u8,
+        saved: Option<&Sections>,
+    ) -> Result<(KvmVm, Vec<KvmVcpu>)> {
+        let fd = self.new_vm()?;
+        // Memory goes first: after the irqchip, a new slot waits out an SRCU grace period.
+        set_slots(&fd, &ram, Slots::Add)?;
+        fd.set_tss_address(TSS_ADDRESS).map_err(refused("place the TSS"))?;
+        let args = [IOAPIC_PINS, 0, 0, 0];
+        let split = kvm_enable_cap { cap: KVM_CAP_SPLIT_IRQCHIP, args, ..Default::default() };
+        fd.enable_cap(&split).map_err(refused("make a split irqchip"))?;
+
+        let saved = saved.map(Sections::get::<Model>).transpose()?;
+        let leaves = match &saved {
+            Some(model) => model.leaves.clone(),
+            None => Leaves::supported(&self.system)?,
+        };
+        let xsave_size = usize::try_from(fd.check_extension_int(Cap::Xsave2)).unwrap_or(0);
+        let vcpus = (0..count).map(|index| {
+            let vcpu = fd.create_vcpu(index.into()).map_err(refused("create a vCPU"))?;
+            vcpu.set_cpuid2(&leaves.for_vcpu(index, count)?)
+                .map_err(refused("set the CPU model"))?;
+            Ok(KvmVcpu::new(vcpu, ram.clone(), xsave_size))
+        });
+        let vcpus = vcpus.collect::<Result<Vec<_>>>()?;
+
+        let model = match saved {
+            Some(model) => model,
+            None => Model {
+                leaves,
+                tsc_khz: vcpus[0].fd.get_tsc_khz().map_err(refused("read the TSC's rate"))?,
+                msrs: msr::saveable(&self.system, &vcpus[0].fd)?,
+            },
+        };
+        vcpus.iter().try_for_each(|vcpu| msr::set_tsc_rate(&vcpu.fd, model.tsc_khz))?;
+        Ok((KvmVm { fd, ram, model, two_level_paging: self.two_level_paging }, vcpus))
+    }
+}
+
+#[derive(Debug)]
+pub struct KvmVm {
+    fd: VmFd,
+    ram: Arc<Ram>,
+    model: Model,
+    two_level_paging: bool,
+}
+
+impl Vm for KvmVm {
+    type Vcpu = KvmVcpu;
+
+    fn interrupt(&self, Msi { address, data }: Msi) -> Result<()> {
+        let message = kvm_msi { address_lo: address, data, ..Default::default() };
+        self.fd.signal_msi(message).map(drop).map_err(refused("deliver an interrupt"))
+    }
+
+    fn save(&self, vcpus: &mut [&mut KvmVcpu], to: &mut Sections) -> Result<()> {
+        let states = vcpus.iter().map(|vcpu| state::save(vcpu, &self.model.msrs));
+        let states = states.collect::<Result<_>>()?;
+        let tsc = msr::tsc(&vcpus[0].fd)?;
+        let clock = self.fd.get_clock().map_err(refused("read the clock"))?.clock;
+        to.put(&self.model);
+        to.put(&Saved { vcpus: states, tsc, clock });
+        vcpus.iter().for_each(|vcpu| vcpu.excuse_pause());
+        Ok(())
+    }
+
+    fn restore(&self, vcpus: &mut [&mut KvmVcpu], from: &Sections) -> Result<()> {
+        let Saved { vcpus: states, tsc, clock } = from.get()?;
+        if states.len() != vcpus.len() {
+            return Err(Error::State(format!(
+                "it has {} vCPUs, not {}",
+                states.len(),
+                vcpus.len()
+            )));
+        }
+        // The TSC goes before the vCPUs' state, whose timer deadlines are measured against it.
+        msr::set_tsc(vcpus.iter().map(|vcpu| &vcpu.fd), tsc)?;
+        for (vcpu, state) in vcpus.iter().zip(&states) {
+            state::restore(vcpu, state, &self.model.msrs)?;
+            vcpu.excuse_pause();
+        }
+        let clock = kvm_clock_data { clock, ..Default::default() };
+        self.fd.set_clock(&clock).map_err(refused("set the clock"))
+    }
+
+    fn forget_translations(&self, vcpus: &mut [&mut KvmVcpu]) -> Result<()> {
+        if !self.two_level_paging {
+            // Nothing less drops shadow page tables.
+            set_slots(&self.fd, &self.ram, Slots::Remove)?;
+            set_slots(&self.fd, &self.ram, Slots::Add)?;
+        }
+        vcpus.iter().try_for_each(|vcpu| vcpu.flush_tlb())
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Slots {
+    Add,
+    Remove,
+}
+
+fn set_slots(vm: &VmFd, ram: &Ram, change: Slots) -> Result<()> {
+    for (slot, span) in (0..).zip(ram.layout().spans()) {
+        let region = kvm_userspace_memory_region {
+            slot,
+            flags: 0,
+            guest_phys_addr: span.address,
+            memory_size: if change == Slots::Add { span.addresses().end - span.address } else { 0 },
+            userspace_addr: ram.host_address(&span).addr() as u64,
+        };
+        // SAFETY: the VM and each vCPU hold `ram`, so it stays mapped while the guest can run.
+        unsafe { vm.set_user_memory_region(region) }.map_err(refused("register memory"))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,187 @@
+//! The host address range behind a VM's RAM.
+#![expect(unsafe_code, reason = "owns a memory mapping")]
+
+use std::ffi::c_void;
+use std::fs::File;
+use std::ops::Range;
+
+use ramet_snapshot::{BATCH_PAGES, PAGE, bytes_in};
+use rustix::fs::{MemfdFlags, SeekFrom};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use crate::{Attributes, Layout, PageSet, Result, host};
+
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+#[derive(Debug)]
+pub struct Mapping {
+    /// The whole reservation, which has slack so that `start` falls on a huge page.
+    reserved: *mut c_void,
+    start: *mut u8,
+    pages: u64,
+    /// Zones that live in a memory file.
+    shared: Vec<(Range<u64>, File)>,
+}
+
+// SAFETY: the mapping belongs to no thread, and `&self` gives only raw or unsafe access to it.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Zeroed memory with the layout's attributes.
+    pub fn blank(layout: &Layout) -> Result<Self> {
+        let mut mapping = Self::reserve(layout.pages(), layout.attributes.reserve)?;
+        for (zone, pages) in layout.zone_pages() {
+            let attributes = layout.attributes_of(zone);
+            mapping.back(&pages, attributes)?;
+            if attributes.mergeable {
+                let advised = mapping.advise(&pages, Advice::LinuxMergeable);
+                advised.map_err(host("make memory mergeable (KSM)"))?;
+            }
+            if let Some(node) = zone.numa_node {
+                mapping.bind(&pages, node)?;
+            }
+        }
+        mapping.apply_thp(layout.thp);
+        Ok(mapping)
+    }
+
+    /// Plain zeroed memory.
+    pub fn reserve(pages: u64, reserve: bool) -> Result<Self> {
+        let (length, flags) = (bytes_in(pages + BATCH_PAGES), MapFlags::PRIVATE | commit(reserve));
+        // SAFETY: the kernel picks an address that nothing uses.
+        let reserved =
+            unsafe { mm::mmap_anonymous(std::ptr::null_mut(), length, READ_WRITE, flags) };
+        let reserved = reserved.map_err(host("reserve address space for the guest's memory"))?;
+        let start = reserved.map_addr(|at| at.next_multiple_of(bytes_in(BATCH_PAGES))).cast();
+        Ok(Self { reserved, start, pages, shared: Vec::new() })
+    }
+
+    /// Replaces `pages` with a private view of a file from `offset` on, or else with zeros.
+    pub fn overlay(
+        &mut self,
+        pages: &Range<u64>,
+        source: Option<(&File, u64)>,
+        reserve: bool,
+    ) -> Result<()> {
+        let mapped = self.replace(pages, source, MapFlags::PRIVATE | commit(reserve));
+        mapped.map_err(host("map the snapshot's memory"))
+    }
+
+    /// A host without transparent huge pages refuses the advice, and loses nothing by it.
+    pub fn apply_thp(&self, on: bool) {
+        let advice = if on { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
+        _ = self.advise(&(0..self.pages), advice);
+    }
+
+    pub fn address(&self, pages: &Range<u64>) -> *mut u8 {
+        assert!(pages.start <= pages.end && pages.end <= self.pages, "{pages:?} is outside RAM");
+        self.start.wrapping_add(bytes_in(pages.start))
+    }
+
+    /// The page that holds a host address.
+    pub fn page_at(&self, address: u64) -> u64 {
+        (address - self.start.addr() as u64) / PAGE
+    }
+
+    pub fn bytes_mut(&mut self, pages: &Range<u64>) -> &mut [u8] {
+        // SAFETY: `&mut self` shows that no guest or device has the mapping yet.
+        unsafe { &mut *self.raw_bytes(pages) }
+    }
+
+    pub fn raw_bytes(&self, pages: &Range<u64>) -> *mut [u8] {
+        std::ptr::slice_from_raw_parts_mut(self.address(pages), bytes_in(pages.end - pages.start))
+    }
+
+    /// Freeing memory is a courtesy: where the host cannot, as within a huge page, it stays.
+    pub fn discard(&self, pages: &Range<u64>) {
+        let shared = self.shared.iter().any(|(zone, _)| zone.contains(&pages.start));
+        _ = self.advise(pages, if shared { Advice::LinuxRemove } else { Advice::LinuxDontNeed });
+    }
+
+    pub fn advise(&self, pages: &Range<u64>, advice: Advice) -> rustix::io::Result<()> {
+        let bytes = self.raw_bytes(pages);
+        // SAFETY: the range is ours, and stays mapped whatever the advice.
+        unsafe { mm::madvise(bytes.cast(), bytes.len(), advice) }
+    }
+
+    /// The pages of shared zones that have been touched, whether mapped at present or not.
+    pub fn shared_pages(&self) -> PageSet {
+        let mut touched = PageSet::default();
+        for (zone, file) in &self.shared {
+            let mut at = 0;
+            while let Ok(start) = rustix::fs::seek(file, SeekFrom::Data(at)) {
+                let whole = (zone.end - zone.start) * PAGE;
+                at = rustix::fs::seek(file, SeekFrom::Hole(start)).unwrap_or(whole);
+                touched.insert(zone.start + start / PAGE..zone.start + at / PAGE);
+            }
+        }
+        touched
+    }
+
+    fn back(&mut self, pages: &Range<u64>, attributes: Attributes) -> Result<()> {
+        let Attributes { shared, hugepages, reserve, .. } = attributes;
+        // Huge pages are always reserved: a pool that ran dry later would kill the VM.
+        let flags = commit(reserve || hugepages);
+        let action = match hugepages {
+            true => "get huge pages for the guest's memory (raise the sysctl vm.nr_hugepages)",
+            false => "allocate the guest's memory",
+        };
+        if !shared {
+            let huge = if hugepages { MapFlags::HUGETLB } else { MapFlags::empty() };
+            return self
+                .replace(pages, None, flags | huge | MapFlags::PRIVATE)
+                .map_err(host(action));
+        }
+        let huge = if hugepages { MemfdFlags::HUGETLB } else { MemfdFlags::empty() };
+        let file = rustix::fs::memfd_create("ramet-ram", MemfdFlags::CLOEXEC | huge);
+        let file = File::from(file.map_err(host(action))?);
+        file.set_len((pages.end - pages.start) * PAGE).map_err(host(action))?;
+        self.replace(pages, Some((&file, 0)), flags | MapFlags::SHARED).map_err(host(action))?;
+        self.shared.push((pages.clone(), file));
+        Ok(())
+    }
+
+    fn replace(
+        &mut self,
+        pages: &Range<u64>,
+        source: Option<(&File, u64)>,
+        flags: MapFlags,
+    ) -> rustix::io::Result<()> {
+        let (bytes, flags) = (self.raw_bytes(pages), flags | MapFlags::FIXED);
+        let (at, length) = (bytes.cast(), bytes.len());
+        // SAFETY: the range is inside our reservation, and `&mut self` shows that nothing uses it.
+        unsafe {
+            match source {
+                Some((file, offset)) => mm::mmap(at, length, READ_WRITE, flags, file, offset)?,
+                None => mm::mmap_anonymous(at, length, READ_WRITE, flags)?,
+            }
+        };
+        Ok(())
+    }
+
+    fn bind(&mut self, pages: &Range<u64>, node: u16) -> Result<()> {
+        let mut nodes = vec![0u64; usize::from(node) / 64 + 2];
+        nodes[usize::from(node) / 64] = 1 << (node % 64);
+        let (bytes, bits) = (self.raw_bytes(pages), nodes.len() * 64);
+        let (at, length, policy) = (bytes.cast::<u8>(), bytes.len(), libc::MPOL_BIND);
+        // SAFETY: the range is ours, and `nodes` is `bits` long.
+        match unsafe { libc::syscall(libc::SYS_mbind, at, length, policy, nodes.as_ptr(), bits, 0) }
+        {
+            0 => Ok(()),
+            _ => Err(host("bind a memory zone to its NUMA node")(std::io::Error::last_os_error())),
+        }
+    }
+}
+
+fn commit(reserve: bool) -> MapFlags {
+    if reserve { MapFlags::empty() } else { MapFlags::NORESERVE }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `reserve` mapped, and whoever used it held `self`.
+        _ = unsafe { mm::munmap(self.reserved, bytes_in(self.pages + BATCH_PAGES)) };
+    }
+}

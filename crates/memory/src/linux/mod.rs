@@ -1,0 +1,13 @@
+//! Guest RAM on a Linux host.
+
+mod history;
+mod mapping;
+mod on_demand;
+mod pagemap;
+mod restore;
+mod userfault;
+
+pub use history::History;
+pub(crate) use mapping::Mapping;
+pub use on_demand::{OnFailure, check_userfaultfd};
+pub use restore::Restore;

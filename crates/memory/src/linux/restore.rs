@@ -1,0 +1,106 @@
+//! Makes RAM from a snapshot's layers, in each of the three modes.
+
+use std::num::NonZero;
+use std::sync::{Arc, Mutex};
+
+use ramet_snapshot::{BATCH_PAGES, Chain, Source, bytes_in};
+use rustix::mm::Advice;
+
+use super::on_demand::{self, OnFailure};
+use super::{History, Mapping};
+use crate::{Error, Layout, Plan, Ram, RestoreMode, Result, host};
+
+const MAX_COPY_THREADS: usize = 8;
+
+pub struct Restore {
+    /// May be larger than what was captured. The rest is zero.
+    pub layout: Layout,
+    pub captured_pages: u64,
+    pub chain: Arc<Chain>,
+    /// For `Mmap`, the caller has asked [`crate::gate`].
+    pub mode: RestoreMode,
+    /// In `Copy` mode, also allocates the pages that are zero.
+    pub prefault: bool,
+}
+
+impl Restore {
+    /// `on_failure` hears of a page that cannot be supplied later, and must end the VM.
+    pub fn run(self, on_failure: OnFailure) -> Result<(Arc<Ram>, History)> {
+        self.check()?;
+        let Self { layout, chain, mode, prefault, .. } = self;
+        let (mapping, plan) = match mode {
+            RestoreMode::Mmap => {
+                let plan = Plan::new(&chain, u64::MAX).ok_or(Error::Scattered)?;
+                (map(&layout, &chain, &plan)?, Some(plan))
+            }
+            RestoreMode::Copy => (copy(&layout, &chain, prefault)?, None),
+            RestoreMode::OnDemand => (Mapping::blank(&layout)?, None),
+        };
+        let ram = Arc::new(Ram::new(mapping, layout));
+        if mode == RestoreMode::OnDemand {
+            on_demand::serve(&ram, chain.clone(), on_failure)?;
+        }
+        Ok((ram.clone(), History::with_origin(ram, plan.map(|plan| (chain, plan)))?))
+    }
+
+    fn check(&self) -> Result<()> {
+        self.layout.check()?;
+        let (layers, expected) =
+            (self.chain.layers(), self.captured_pages.min(self.layout.pages()));
+        match layers.iter().find(|layer| layer.pages() > expected) {
+            Some(layer) => {
+                Err(Error::WrongSize { name: layer.name().into(), found: layer.pages(), expected })
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+pub(super) fn map(layout: &Layout, chain: &Chain, plan: &Plan) -> Result<Mapping> {
+    let (layers, reserve) = (chain.layers(), layout.attributes.reserve);
+    let mut mapping = Mapping::reserve(layout.pages(), reserve)?;
+    if plan.base {
+        mapping.overlay(&(0..layers[0].pages()), Some((layers[0].file(), 0)), reserve)?;
+    }
+    for extent in &plan.mapped {
+        let source = match extent.source {
+            Source::Stored { layer, offset } => Some((layers[layer].file(), offset)),
+            Source::Zero | Source::Absent => None,
+        };
+        mapping.overlay(&extent.pages, source, reserve)?;
+    }
+    mapping.apply_thp(layout.thp);
+    for extent in &plan.copied {
+        chain.read(extent.pages.start, mapping.bytes_mut(&extent.pages))?;
+    }
+    Ok(mapping)
+}
+
+/// Threads take a huge page at a time, so that no two fault on the same one.
+fn copy(layout: &Layout, chain: &Chain, prefault: bool) -> Result<Mapping> {
+    let mut mapping = Mapping::blank(layout)?;
+    let all = 0..layout.pages();
+    let batches = mapping.bytes_mut(&all).chunks_mut(bytes_in(BATCH_PAGES));
+    let batches = Mutex::new(ramet_snapshot::batches(all.clone()).zip(batches));
+    let take = || batches.lock().expect("no holder panics").next();
+    let work = || -> Result<()> {
+        while let Some((pages, bytes)) = take() {
+            for extent in chain.extents(pages.clone()).filter(|extent| extent.is_stored()) {
+                let rest = &mut bytes[bytes_in(extent.pages.start - pages.start)..];
+                chain.read(extent.pages.start, &mut rest[..bytes_in(extent.count())])?;
+            }
+        }
+        Ok(())
+    };
+    let threads = std::thread::available_parallelism().map_or(1, NonZero::get);
+    std::thread::scope(|scope| {
+        let others: Vec<_> =
+            (1..threads.min(MAX_COPY_THREADS)).map(|_| scope.spawn(work)).collect();
+        work()?;
+        others.into_iter().try_for_each(|other| other.join().expect("copying does not panic"))
+    })?;
+    if prefault {
+        mapping.advise(&all, Advice::LinuxPopulateWrite).map_err(host("prefault memory"))?;
+    }
+    Ok(mapping)
+}

@@ -1,0 +1,41 @@
+//! How to turn a chain of layers into a few mappings.
+//!
+//! Each mapping costs microseconds and the kernel limits their number, so only the largest runs of
+//! the upper layers are mapped over the base. The rest are copied.
+
+use std::cmp::Reverse;
+
+use ramet_snapshot::{Chain, Extent, Layer};
+
+const MAX_MAPPINGS: usize = 64;
+/// A shorter run is cheaper to copy than to map.
+const SHORTEST_MAPPING: u64 = 4;
+/// The pages that a restore copies before it wants the chain flattened: 2 MiB.
+pub const COPY_BUDGET: u64 = 512;
+
+#[derive(Debug, Default)]
+pub struct Plan {
+    /// Whether the oldest layer is mapped whole, under the rest.
+    pub base: bool,
+    pub mapped: Vec<Extent>,
+    pub copied: Vec<Extent>,
+}
+
+impl Plan {
+    /// A plan that copies at most `budget` pages, if there is one.
+    pub fn new(chain: &Chain, budget: u64) -> Option<Self> {
+        let base = chain.layers().first().is_some_and(Layer::is_in_place);
+        let pages = chain.layers().iter().map(Layer::pages).max().unwrap_or(0);
+        let upper = chain.extents_above(base.into(), 0..pages);
+        let most = usize::try_from(budget).unwrap_or(usize::MAX).saturating_add(MAX_MAPPINGS);
+        let listed = upper.filter(|extent| extent.source != ramet_snapshot::Source::Absent);
+        let mut mapped: Vec<_> = listed.take(most).collect();
+
+        mapped.sort_by_key(|extent| Reverse(extent.count()));
+        let long = mapped.partition_point(|extent| extent.count() >= SHORTEST_MAPPING);
+        // Each mapping over the base can split it, and so adds two.
+        let copied = mapped.split_off(long.min((MAX_MAPPINGS - 1) / 2));
+        let within_budget = copied.iter().map(Extent::count).sum::<u64>() <= budget;
+        within_budget.then_some(Self { base, mapped, copied })
+    }
+}

@@ -1,0 +1,107 @@
+//! A VM's RAM, as the hypervisor and the devices see it.
+#![expect(unsafe_code, reason = "hands out the host's mapping as volatile slices")]
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use ramet_snapshot::{PAGE, bytes_in};
+use vm_memory::{
+    GuestAddress, GuestMemoryError, GuestMemoryRegion, GuestMemoryRegionBytes,
+    GuestRegionCollection, MemoryRegionAddress, VolatileSlice,
+};
+
+use crate::sys::Mapping;
+use crate::{Layout, PageSet, Result, Span};
+
+/// Checked access by guest-physical address.
+pub type GuestMemory = GuestRegionCollection<Region>;
+
+#[derive(Debug)]
+pub struct Ram {
+    layout: Layout,
+    guest: GuestMemory,
+    pub(crate) mapping: Arc<Mapping>,
+    /// Pages given back to the host since the last capture. They changed, and left no other trace.
+    pub(crate) discarded: Mutex<PageSet>,
+}
+
+impl Ram {
+    /// Zeroed RAM for a VM that boots.
+    pub fn blank(layout: Layout) -> Result<Self> {
+        layout.check()?;
+        Ok(Self::new(Mapping::blank(&layout)?, layout))
+    }
+
+    /// From here on the mapping is shared, so nothing can replace a part of it.
+    pub(crate) fn new(mapping: Mapping, layout: Layout) -> Self {
+        let mapping = Arc::new(mapping);
+        let region = |span| Region { span, mapping: mapping.clone() };
+        let regions = layout.spans().into_iter().map(region).collect();
+        let guest = GuestMemory::from_regions(regions).expect("spans are in order, and apart");
+        Self { layout, guest, mapping, discarded: Mutex::default() }
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    pub fn guest(&self) -> &GuestMemory {
+        &self.guest
+    }
+
+    /// Where the host has `span`. The address is valid for as long as `self` lives.
+    pub fn host_address(&self, span: &Span) -> *mut u8 {
+        self.mapping.address(&span.pages)
+    }
+
+    /// Gives the whole pages among `addresses` back to the host. They then read as zeros, or as
+    /// they are in the file that the VM was mapped from.
+    pub fn discard(&self, addresses: Range<u64>) {
+        for span in self.layout.spans() {
+            let start = addresses.start.max(span.address).div_ceil(PAGE);
+            let end = addresses.end.min(span.addresses().end) / PAGE;
+            if start < end {
+                let first = span.pages.start + (start - span.address / PAGE);
+                let pages = first..first + (end - start);
+                self.discarded.lock().expect("no holder panics").insert(pages.clone());
+                self.mapping.discard(&pages);
+            }
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Region {
+    span: Span,
+    mapping: Arc<Mapping>,
+}
+
+impl GuestMemoryRegionBytes for Region {}
+
+impl GuestMemoryRegion for Region {
+    type B = ();
+
+    fn len(&self) -> u64 {
+        self.span.addresses().end - self.span.address
+    }
+
+    fn start_addr(&self) -> GuestAddress {
+        GuestAddress(self.span.address)
+    }
+
+    fn bitmap(&self) {}
+
+    fn get_slice(
+        &self,
+        offset: MemoryRegionAddress,
+        count: usize,
+    ) -> std::result::Result<VolatileSlice<'_>, GuestMemoryError> {
+        let pages = &self.span.pages;
+        let length = bytes_in(pages.end - pages.start);
+        // SAFETY: the range is inside the mapping, which `self` keeps alive. While the guest can
+        // run, all access to it is volatile.
+        let whole = unsafe { VolatileSlice::new(self.mapping.address(pages), length) };
+        let offset = usize::try_from(offset.0).or(Err(GuestMemoryError::InvalidBackendAddress))?;
+        Ok(whole.subslice(offset, count)?)
+    }
+}

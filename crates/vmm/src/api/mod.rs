@@ -1,0 +1,129 @@
+//! What the manager and a VMM process say to each other.
+//!
+//! The VMM starts with one socket, its *lifeline*. On it come a [`Launch`] and then [`Request`]s,
+//! and each gets an [`Answer`]. Until [`Request::Detach`], the VM ends when the lifeline closes.
+//! Later requests arrive on connections to the listener.
+
+pub mod link;
+
+use std::time::Duration;
+
+pub use link::Fd;
+use ramet_memory::{Layout, RestoreMode};
+use ramet_protocol::control::Wake;
+use ramet_snapshot::Sections;
+use serde::{Deserialize, Serialize};
+
+/// Changes with these messages, which a VMM that outlives an upgrade would misread.
+pub const VERSION: u32 = 1;
+
+/// Names the contents of a VM at one instant.
+pub type CaptureId = [u8; 16];
+
+pub type Answer<T> = Result<T, String>;
+
+/// Microseconds by phase.
+pub type Timings = Vec<(String, u64)>;
+
+/// All that a VM is made from. The answer is [`Timings`], once it is built and paused.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Launch {
+    pub kvm: Fd,
+    pub two_level_paging: bool,
+    /// The VMM holds a POSIX lock on this while it lives, and writes into it why it stopped.
+    pub status: Fd,
+    pub vcpus: u8,
+    pub layout: Layout,
+    pub start: Start,
+    pub disk: Option<DiskFiles>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Start {
+    Boot {
+        kernel: Fd,
+        initrd: Option<Fd>,
+        cmdline: String,
+    },
+    Restore {
+        id: CaptureId,
+        state: Sections,
+        layers: Vec<LayerFile>,
+        captured_pages: u64,
+        mode: RestoreMode,
+        prefault: bool,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct LayerFile {
+    /// Open for reading only.
+    pub fd: Fd,
+    /// For errors.
+    pub path: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct DiskFiles {
+    pub layers: Vec<LayerFile>,
+    pub overlay: Fd,
+    pub pages: u64,
+    pub durable: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Runs the guest for the first time. Answered once a Linux guest has confirmed.
+    Begin(Box<Wiring>, Generation),
+    /// Lets the VM outlive its lifeline.
+    Detach,
+    /// The connection becomes a stream to the agent. Not answered.
+    Agent,
+    /// The connection is joined to COM1. Not answered.
+    Console,
+    Pause,
+    Resume,
+    /// The answer is [`Captured`].
+    Capture(Capture),
+    /// Goes back to the snapshot that RAM is mapped from.
+    Rewind(Generation),
+    /// Asks a Linux guest to power off.
+    Shutdown,
+}
+
+/// What a VM needs to run, and not to be built: the manager prepares it meanwhile.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Wiring {
+    pub listener: Fd,
+    pub log: Fd,
+    /// A packet socket to the network process.
+    pub network: Option<Fd>,
+    /// A socket to join to the agent, or to COM1 of a bare VM, before the guest runs.
+    pub first_stream: Option<Fd>,
+}
+
+/// Who a guest is from now on.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Generation {
+    pub id: [u8; 16],
+    /// For a Linux guest. The VMM fills in the clock and the added memory.
+    pub wake: Option<Box<Wake>>,
+    /// How long it has to confirm.
+    pub patience: Duration,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Capture {
+    pub id: CaptureId,
+    /// What the pages will be compared with: the VM's origin, or an earlier capture.
+    pub parent: Option<CaptureId>,
+    /// Gets a page stream of RAM, and then one of the disk if there is one.
+    pub scratch: Fd,
+    pub stay_paused: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Captured {
+    pub state: Sections,
+    pub pause: Duration,
+}

@@ -1,0 +1,138 @@
+//! The devices of one machine, and the bus that leads to them.
+
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+
+use ramet_devices::{Bell, Ioapic, IrqLine, Serial};
+use ramet_hypervisor::{Address, Bus, Vm};
+use ramet_snapshot::Sections;
+
+#[cfg(target_os = "linux")]
+use super::Peripherals;
+use super::{Stop, map};
+
+const IOAPIC: std::ops::Range<u64> = map::IOAPIC as u64..map::IOAPIC as u64 + 0x1000;
+const POWER_OFF: u8 = map::SLEEP_TYPE_OFF << 2 | 1 << 5;
+
+pub struct Board {
+    pub(super) ioapic: Arc<Ioapic>,
+    pub(super) events: IrqLine,
+    serial: Mutex<Serial>,
+    /// A bare machine has none.
+    #[cfg(target_os = "linux")]
+    pub peripherals: Option<Peripherals>,
+    stop: OnceLock<Stop>,
+    pub(super) bell: Bell,
+}
+
+impl Board {
+    pub(super) fn new(vm: Arc<impl Vm>, bell: Bell) -> Self {
+        // A message that no APIC takes is the guest's own mistake.
+        let ioapic = Ioapic::new(move |message| _ = vm.interrupt(message));
+        Self {
+            events: ioapic.line(map::EVENT_PIN),
+            serial: Mutex::new(Serial::new(ioapic.line(map::COM1_PIN), bell.clone())),
+            #[cfg(target_os = "linux")]
+            peripherals: None,
+            stop: OnceLock::new(),
+            ioapic,
+            bell,
+        }
+    }
+
+    #[cfg(target_os = "linux")]
+    pub(super) fn with_disk(
+        mut self,
+        disk: Option<ramet_devices::Disk>,
+        ram: &Arc<ramet_memory::Ram>,
+    ) -> Self {
+        self.peripherals = disk.map(|disk| Peripherals::new(disk, ram, &self));
+        self
+    }
+
+    pub fn serial(&self) -> MutexGuard<'_, Serial> {
+        self.serial.lock().expect("no holder panics")
+    }
+
+    /// Why the machine must not go on, once it must not. The bell rings when this is set.
+    pub fn stopped(&self) -> Option<&Stop> {
+        self.stop.get()
+    }
+
+    pub fn stop(&self, why: Stop) {
+        if self.stop.set(why).is_ok() {
+            (self.bell)();
+        }
+    }
+
+    pub(super) fn virtio_devices(&self) -> u8 {
+        #[cfg(target_os = "linux")]
+        if self.peripherals.is_some() {
+            return Peripherals::COUNT;
+        }
+        0
+    }
+
+    pub(super) fn save(&self, to: &mut Sections) {
+        self.ioapic.save(to);
+        self.serial().save(to);
+        #[cfg(target_os = "linux")]
+        self.peripherals.iter().flat_map(Peripherals::slots).for_each(|slot| slot.save(to));
+    }
+
+    /// Comes after the vCPUs' state, which would wipe out the interrupts that this raises.
+    pub(super) fn load(&self, from: &Sections) -> ramet_snapshot::Result<()> {
+        self.ioapic.load(from)?;
+        #[cfg(target_os = "linux")]
+        self.peripherals
+            .iter()
+            .flat_map(Peripherals::slots)
+            .try_for_each(|slot| slot.load(from))?;
+        self.serial().load(from)
+    }
+}
+
+fn com1_register(port: u16) -> Option<u8> {
+    u8::try_from(port.checked_sub(map::COM1)?).ok().filter(|register| *register < 8)
+}
+
+impl Bus for Board {
+    fn read(&self, address: Address, data: &mut [u8]) {
+        match address {
+            Address::Port(port) if let Some(at) = com1_register(port) => {
+                self.serial().read(at, data)
+            }
+            // Guests wait for these to read idle before they write.
+            Address::Port(map::SLEEP_PORT | map::RESET_PORT) => data.fill(0),
+            Address::Memory(at) if IOAPIC.contains(&at) => {
+                self.ioapic.read(at - IOAPIC.start, data)
+            }
+            #[cfg(target_os = "linux")]
+            Address::Memory(at)
+                if let Some((slot, offset)) = Peripherals::at(&self.peripherals, at) =>
+            {
+                slot.read(offset, data);
+            }
+            _ => data.fill(0xff),
+        }
+    }
+
+    fn write(&self, address: Address, data: &[u8]) {
+        match address {
+            Address::Port(port) if let Some(at) = com1_register(port) => {
+                self.serial().write(at, data)
+            }
+            Address::Port(map::SLEEP_PORT) if data == [POWER_OFF] => self.stop(Stop::PowerOff),
+            Address::Port(map::RESET_PORT) if data == [map::RESET_VALUE] => self.stop(Stop::Reset),
+            Address::Memory(at) if IOAPIC.contains(&at) => {
+                self.ioapic.write(at - IOAPIC.start, data)
+            }
+            #[cfg(target_os = "linux")]
+            Address::Memory(at)
+                if let Some((slot, offset)) = Peripherals::at(&self.peripherals, at) =>
+            {
+                slot.write(offset, data);
+            }
+            _ => {}
+        }
+    }
+}

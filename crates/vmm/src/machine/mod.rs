@@ -1,0 +1,136 @@
+//! The board and its vCPUs, on any hypervisor. A machine is made paused, by booting or restoring.
+
+mod acpi;
+mod board;
+mod map;
+#[cfg(target_os = "linux")]
+mod peripherals;
+mod pvh;
+mod vcpus;
+
+use std::sync::Arc;
+
+pub use board::Board;
+#[cfg(target_os = "linux")]
+pub use peripherals::Peripherals;
+pub use pvh::Boot;
+use ramet_devices::Bell;
+use ramet_hypervisor::{Hypervisor, Vcpu, Vm};
+use ramet_memory::{GROWTH_STEP, Ram};
+use ramet_snapshot::Sections;
+use serde::{Deserialize, Serialize};
+
+use self::vcpus::Vcpus;
+use crate::{Error, Result};
+
+pub const MAX_VCPUS: u8 = 32;
+
+/// Why a machine ended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Stop {
+    #[error("the guest powered off")]
+    PowerOff,
+    #[error("the guest rebooted or panicked")]
+    Reset,
+    #[error("{0}")]
+    Failed(String),
+}
+
+/// What a machine is made of.
+pub struct Parts {
+    pub ram: Arc<Ram>,
+    pub vcpus: u8,
+    /// Rings when COM1 or another device needs the caller, and when the machine stops.
+    pub bell: Bell,
+    /// With a disk come all the other virtio devices.
+    #[cfg(target_os = "linux")]
+    pub disk: Option<ramet_devices::Disk>,
+}
+
+pub struct Machine<V: Vm> {
+    vcpus: Vcpus<V::Vcpu>,
+    board: Arc<Board>,
+    vm: Arc<V>,
+    ram: Arc<Ram>,
+}
+
+impl<V: Vm> Machine<V> {
+    pub fn boot(hypervisor: &impl Hypervisor<Vm = V>, parts: Parts, boot: Boot) -> Result<Self> {
+        let (entry, vcpus) = (pvh::load(&parts.ram, boot)?, parts.vcpus);
+        let machine = Self::assemble(hypervisor, parts, None)?;
+        let (tables, root) =
+            acpi::tables(vcpus, machine.ram.layout(), machine.board.virtio_devices());
+        pvh::write(&machine.ram, map::ACPI_TABLES.into(), &tables);
+        pvh::write(&machine.ram, map::RSDP, &root);
+        machine.vcpus.pause(|vcpus| vcpus[0].enter_pvh(entry, map::START_INFO))?;
+        Ok(machine)
+    }
+
+    /// `parts.ram` already holds the snapshot's memory.
+    pub fn restore(
+        hypervisor: &impl Hypervisor<Vm = V>,
+        parts: Parts,
+        state: &Sections,
+    ) -> Result<Self> {
+        let machine = Self::assemble(hypervisor, parts, Some(state))?;
+        machine.load(state)?;
+        Ok(machine)
+    }
+
+    pub fn board(&self) -> &Board {
+        &self.board
+    }
+
+    pub fn resume(&self) {
+        self.vcpus.resume();
+    }
+
+    /// Returns once no vCPU is running.
+    pub fn pause(&self) {
+        self.vcpus.pause(|_| {});
+    }
+
+    /// Pauses, and returns all state but RAM and the disk.
+    pub fn save(&self) -> Result<Sections> {
+        let mut state = Sections::default();
+        self.vcpus.pause(|vcpus| self.vm.save(vcpus, &mut state))?;
+        self.board.save(&mut state);
+        Ok(state)
+    }
+
+    /// Goes back to `state`. The caller has paused the machine, and put RAM and the disk back.
+    pub fn rewind(&self, state: &Sections) -> Result<()> {
+        self.vcpus.pause(|vcpus| self.vm.forget_translations(vcpus))?;
+        self.load(state)
+    }
+
+    /// Tells the guest which generation it is, and how much RAM it has now.
+    pub fn announce(&self, generation: [u8; 16]) {
+        let steps = self.ram.layout().added / GROWTH_STEP;
+        pvh::write(&self.ram, map::GENERATION_ID.into(), &generation);
+        pvh::write(&self.ram, map::GROWTH.into(), &steps.to_le_bytes());
+        self.board.events.pulse();
+    }
+
+    fn assemble(
+        hypervisor: &impl Hypervisor<Vm = V>,
+        parts: Parts,
+        state: Option<&Sections>,
+    ) -> Result<Self> {
+        if !(1..=MAX_VCPUS).contains(&parts.vcpus) {
+            return Err(Error::Refused("a VM has 1 to 32 vCPUs"));
+        }
+        let (vm, vcpus) = hypervisor.create_vm(parts.ram.clone(), parts.vcpus, state)?;
+        let vm = Arc::new(vm);
+        let board = Board::new(vm.clone(), parts.bell);
+        #[cfg(target_os = "linux")]
+        let board = board.with_disk(parts.disk, &parts.ram);
+        let board = Arc::new(board);
+        Ok(Self { vcpus: Vcpus::spawn(vcpus, &board)?, board, vm, ram: parts.ram })
+    }
+
+    fn load(&self, state: &Sections) -> Result<()> {
+        self.vcpus.pause(|vcpus| self.vm.restore(vcpus, state))?;
+        Ok(self.board.load(state)?)
+    }
+}

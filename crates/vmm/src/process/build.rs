@@ -1,0 +1,97 @@
+//! Turns a launch message into a paused VM.
+
+use std::fs::File;
+use std::io::Read;
+use std::sync::Arc;
+use std::time::Instant;
+
+use ramet_devices::Disk;
+use ramet_hypervisor::kvm::Kvm;
+use ramet_memory::{GROWTH_STEP, History, Ram, Restore};
+use ramet_snapshot::{Chain, Layer, PAGE};
+use rustix::event::EventfdFlags;
+
+use super::{Channel, Console, Origin, Vmm, status};
+use crate::Result;
+use crate::api::{DiskFiles, Fd, Launch, LayerFile, Start, Timings};
+use crate::machine::{Boot, Machine, Parts};
+
+pub fn build(launch: Launch) -> Result<(Vmm, Timings)> {
+    let Launch { kvm, two_level_paging, status, vcpus, layout, start, disk } = launch;
+    let (mut timings, mut since) = (Timings::new(), Instant::now());
+    let mut lap = |phase: &str| {
+        let took = std::mem::replace(&mut since, Instant::now()).elapsed();
+        timings.push((phase.into(), took.as_micros().try_into().unwrap_or(u64::MAX)));
+    };
+    status::claim(status.take())?;
+    let kvm = Kvm::new(kvm.take(), two_level_paging);
+
+    let bell = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+    let bell = Arc::new(bell.map_err(std::io::Error::from)?);
+    let ring = bell.clone();
+    let ring = Arc::new(move || _ = rustix::io::write(&ring, &1u64.to_ne_bytes()));
+    let channel = disk.is_some().then(Channel::new);
+    let disk = disk.map(open_disk).transpose()?;
+    let parts = |ram| Parts { ram, vcpus, bell: ring, disk };
+
+    let (machine, history, origin) = match start {
+        Start::Boot { kernel, initrd, cmdline } => {
+            let ram = Arc::new(Ram::blank(layout)?);
+            let (kernel, initrd) = (read(kernel)?, initrd.map(read).transpose()?);
+            lap("memory");
+            let boot = Boot { kernel: &kernel, initrd: initrd.as_deref(), cmdline: &cmdline };
+            (Machine::boot(&kvm, parts(ram.clone()), boot)?, History::new(ram)?, None)
+        }
+        Start::Restore { id, state, layers, captured_pages, mode, prefault } => {
+            let chain = Arc::new(open_chain(layers)?);
+            let restore = Restore { layout, captured_pages, chain, mode, prefault };
+            let (ram, history) = restore.run(Box::new(|error| status::exit(&error.into())))?;
+            lap("memory");
+            let layout = ram.layout();
+            let known = (captured_pages * PAGE).saturating_sub(layout.boot_bytes());
+            let steps = (0..layout.added / GROWTH_STEP).zip(layout.growth_steps());
+            let added = steps.filter(|(step, _)| *step >= known / GROWTH_STEP);
+            let added_memory = added.map(|(_, range)| range).collect();
+            let machine = Machine::restore(&kvm, parts(ram), &state)?;
+            (machine, history, Some(Origin { id, state, added_memory }))
+        }
+    };
+    lap("machine");
+
+    let vmm = Vmm {
+        machine,
+        history,
+        bell,
+        console: Console::default(),
+        channel,
+        network: None,
+        parent: origin.as_ref().map(|origin| origin.id),
+        origin,
+        last_capture: None,
+        paused: true,
+        running: false,
+        lifeline: None,
+        listener: None,
+        clients: Vec::new(),
+    };
+    Ok((vmm, timings))
+}
+
+fn open_chain(files: Vec<LayerFile>) -> Result<Chain> {
+    let layers = files.into_iter().map(|LayerFile { fd, path }| {
+        let layer = Layer::open(fd.take(), path)?;
+        status::watch(&layer)?;
+        Ok(layer)
+    });
+    layers.collect::<Result<_>>().map(Chain::new)
+}
+
+fn open_disk(DiskFiles { layers, overlay, pages, durable }: DiskFiles) -> Result<Disk> {
+    Ok(Disk::open(open_chain(layers)?, overlay.take(), pages, durable)?)
+}
+
+fn read(fd: Fd) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    fd.take::<File>().read_to_end(&mut bytes)?;
+    Ok(bytes)
+}

@@ -1,0 +1,88 @@
+//! The host's end of the channel to the agent.
+
+use std::os::unix::net::UnixStream;
+
+use ramet_devices::virtio::{Console, Transport};
+use ramet_protocol::control::{Control, Wake};
+use ramet_protocol::mux::{Mux, Notice, Side};
+use ramet_protocol::poll::{Poll, Ready};
+use ramet_protocol::splice::Splice;
+
+use crate::Result;
+
+pub struct Channel {
+    mux: Mux,
+    streams: Vec<Splice>,
+    /// The agent's answer to the latest `Wake` or `Freeze`.
+    answer: Option<std::result::Result<(), String>>,
+    /// Answers that are due. All but the last are to questions that we gave up on.
+    due: u32,
+    /// The agent is silent, and workloads are stopped.
+    pub frozen: bool,
+}
+
+impl Channel {
+    pub fn new() -> Self {
+        Self { mux: Mux::new(Side::Host), streams: Vec::new(), answer: None, due: 0, frozen: false }
+    }
+
+    /// With too many streams open, `socket` is closed.
+    pub fn attach(&mut self, socket: UnixStream) {
+        self.streams.extend(self.mux.open().map(|id| Splice::new(socket, id)));
+    }
+
+    /// Starts a new epoch. Streams of the old one close.
+    pub fn wake(&mut self, wake: Box<Wake>) {
+        *self = Self::new();
+        self.ask(Control::Wake(wake));
+    }
+
+    pub fn freeze(&mut self) {
+        self.ask(Control::Freeze);
+        self.mux.hold();
+    }
+
+    pub fn thaw(&mut self) {
+        self.mux.control(Control::Thaw);
+        self.mux.release();
+        self.frozen = false;
+    }
+
+    pub fn shut_down(&mut self) {
+        self.mux.control(Control::Shutdown);
+    }
+
+    pub fn take_answer(&mut self) -> Option<std::result::Result<(), String>> {
+        self.answer.take()
+    }
+
+    pub fn watch<'a>(&'a self, poll: &mut Poll<'a>) {
+        self.streams.iter().for_each(|stream| stream.watch(&self.mux, poll));
+    }
+
+    /// An error means that the agent broke the protocol.
+    pub fn pump(&mut self, port: &Transport<Console>, ready: &Ready) -> Result<()> {
+        self.mux.feed(&port.drive(Console::receive).unwrap_or_default());
+        let broken =
+            |error| super::stopped(format!("the guest's agent broke the protocol: {error}"));
+        while let Some(notice) = self.mux.next_notice().map_err(broken)? {
+            let answer = match notice {
+                Notice::Control(Control::Awake(version)) => version.map(drop),
+                Notice::Control(Control::Frozen(outcome)) => outcome,
+                _ => return Err(broken(std::io::Error::other("it sent a message of the host's"))),
+            };
+            self.answer = (self.due == 1).then_some(answer).or(self.answer.take());
+            self.due = self.due.saturating_sub(1);
+        }
+        self.streams.retain_mut(|stream| stream.pump(&mut self.mux, ready));
+        let sent = port.drive(|port, queues| port.send(queues, self.mux.output()));
+        self.mux.sent(sent.unwrap_or(0));
+        Ok(())
+    }
+
+    fn ask(&mut self, question: Control) {
+        self.mux.control(question);
+        self.answer = None;
+        self.due += 1;
+    }
+}

@@ -1,0 +1,78 @@
+//! The process that runs one VM: its main thread serves the manager and moves bytes for devices.
+
+mod build;
+mod channel;
+mod console;
+mod requests;
+mod status;
+mod turn;
+
+use std::os::fd::OwnedFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Arc;
+
+use ramet_hypervisor::kvm::KvmVm;
+use ramet_memory::History;
+use ramet_protocol::poll::Interest;
+use ramet_snapshot::Sections;
+
+use self::channel::Channel;
+use self::console::Console;
+use crate::api::{Answer, CaptureId, Launch, Timings, link};
+use crate::machine::{Machine, Stop};
+use crate::{Error, Result};
+
+struct Vmm {
+    machine: Machine<KvmVm>,
+    history: History,
+    /// Rung by devices.
+    bell: Arc<OwnedFd>,
+    console: Console,
+    /// A bare VM has none.
+    channel: Option<Channel>,
+    network: Option<(OwnedFd, Interest)>,
+    /// What the VM was restored from.
+    origin: Option<Origin>,
+    /// What the pages that may have changed are relative to, and the capture that may replace it.
+    parent: Option<CaptureId>,
+    last_capture: Option<CaptureId>,
+    /// The manager wants the guest stopped.
+    paused: bool,
+    /// The vCPUs are let run.
+    running: bool,
+    lifeline: Option<Arc<UnixStream>>,
+    listener: Option<UnixListener>,
+    clients: Vec<Arc<UnixStream>>,
+}
+
+struct Origin {
+    id: CaptureId,
+    state: Sections,
+    /// RAM that the guest in the snapshot has not seen.
+    added_memory: Vec<std::ops::Range<u64>>,
+}
+
+/// Runs the VM that arrives on `lifeline`, and ends the process with it.
+pub fn main(lifeline: UnixStream) -> ! {
+    let mut vmm = match link::receive::<Launch>(&lifeline).map_err(Error::Io).and_then(build::build)
+    {
+        Ok((vmm, timings)) => {
+            // If the manager has gone, the first turn finds out.
+            _ = link::send(&lifeline, &Answer::Ok(timings));
+            vmm
+        }
+        Err(error) => {
+            let error = status::explain(error);
+            _ = link::send(&lifeline, &Answer::<Timings>::Err(error.to_string()));
+            status::exit(&error);
+        }
+    };
+    vmm.lifeline = Some(Arc::new(lifeline));
+    let error = std::iter::repeat_with(|| vmm.serve()).find_map(Result::err);
+    vmm.wind_down();
+    status::exit(&status::explain(error.expect("the iterator is endless")))
+}
+
+fn stopped(why: impl ToString) -> Error {
+    Error::Stopped(Stop::Failed(why.to_string()))
+}
