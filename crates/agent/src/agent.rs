@@ -1,0 +1,150 @@
+//! The event loop, and the answers to the host's control messages.
+
+use std::io;
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+
+use ramet_protocol::VERSION;
+use ramet_protocol::control::{Control, Wake};
+use ramet_protocol::mux::{Mux, Notice, Side};
+use ramet_protocol::poll::{Poll, Ready};
+
+use crate::children::Reaper;
+use crate::connections::Connections;
+use crate::identity::{self, Papers};
+use crate::launch::Launcher;
+use crate::network::Network;
+use crate::port::Port;
+use crate::session::Sessions;
+use crate::support::Context;
+use crate::workloads::Workloads;
+use crate::{boot, hooks, memory};
+
+pub struct Agent {
+    port: Port,
+    mux: Mux,
+    reaper: Reaper,
+    workloads: Workloads,
+    papers: Papers,
+    network: Network,
+    launcher: Launcher,
+    sessions: Sessions,
+    frozen: Option<Capture>,
+}
+
+/// What a restore will need, found once while nothing can change it, not again in every clone.
+#[derive(Default)]
+struct Capture {
+    hooks: Vec<PathBuf>,
+    connections: Option<Connections>,
+}
+
+impl Agent {
+    pub fn boot() -> io::Result<Self> {
+        let workloads = Workloads::create(boot::set_up()?)?;
+        Ok(Self {
+            mux: Mux::new(Side::Guest),
+            reaper: Reaper::new()?,
+            papers: Papers::mount()?,
+            network: Network::start()?,
+            launcher: Launcher::new(workloads.entrance()?)?,
+            workloads,
+            sessions: Sessions::default(),
+            frozen: None,
+            port: Port::open()?,
+        })
+    }
+
+    /// Returns when the host asks for a shutdown.
+    pub fn serve(mut self) -> io::Result<()> {
+        loop {
+            let ready = self.wait()?;
+            self.port.receive(&mut self.mux, &ready)?;
+            while let Some(notice) = self.mux.next_notice().cannot("understand the host")? {
+                match notice {
+                    Notice::Opened(stream) => self.sessions.open(stream),
+                    Notice::Control(message) => {
+                        if self.obey(message)?.is_break() {
+                            return self.workloads.thaw();
+                        }
+                    }
+                }
+            }
+            if self.frozen.is_none() {
+                self.reaper.reap(&ready, |pid, exit| self.sessions.ended(pid, &exit));
+                self.sessions.pump(&mut self.mux, &ready, &self.launcher);
+            }
+            self.port.send(&mut self.mux)?;
+        }
+    }
+
+    fn wait(&self) -> io::Result<Ready> {
+        let mut poll = Poll::default();
+        self.port.watch(&self.mux, &mut poll);
+        if self.frozen.is_none() {
+            self.reaper.watch(&mut poll);
+            self.sessions.watch(&self.mux, &mut poll);
+        }
+        match poll.wait() {
+            Err(error) if error.kind() == io::ErrorKind::OutOfMemory => Ok(Ready::default()),
+            other => other.cannot("wait for events"),
+        }
+    }
+
+    fn obey(&mut self, message: Control) -> io::Result<ControlFlow<()>> {
+        match message {
+            Control::Wake(wake) => {
+                let outcome = self.wake(*wake).map(|()| VERSION).map_err(|why| why.to_string());
+                if outcome.is_err() {
+                    // No command that waits behind a failed wake may start.
+                    self.frozen = Some(Capture::default());
+                }
+                self.mux.control(Control::Awake(outcome));
+            }
+            Control::Freeze => {
+                let outcome = self.freeze().map_err(|why| why.to_string());
+                self.mux.control(Control::Frozen(outcome));
+            }
+            Control::Thaw => {
+                self.frozen = None;
+                self.mux.release();
+                self.workloads.thaw()?;
+            }
+            Control::Shutdown => return Ok(ControlFlow::Break(())),
+            Control::Awake(_) | Control::Frozen(_) => {}
+        }
+        Ok(ControlFlow::Continue(()))
+    }
+
+    fn freeze(&mut self) -> io::Result<()> {
+        self.workloads.freeze()?;
+        let connections = self.network.outside_connections();
+        self.frozen = Some(Capture { hooks: hooks::list(), connections });
+        self.mux.hold();
+        Ok(())
+    }
+
+    fn wake(&mut self, wake: Wake) -> io::Result<()> {
+        let capture = self.frozen.take().unwrap_or_default();
+        self.mux.new_epoch();
+        self.sessions.abandon_all();
+        self.papers.reseed(wake.entropy)?;
+        wake.clock.map(identity::set_clock).transpose()?;
+        if let Some(identity) = &wake.identity {
+            self.papers.assume(identity)?;
+        }
+        if let Some(defaults) = wake.defaults {
+            self.launcher.defaults = defaults;
+        }
+        wake.added_memory.iter().try_for_each(memory::await_online)?;
+        if let Some(connections) = capture.connections {
+            connections.reset();
+        }
+        self.network.set(wake.network)?;
+        self.workloads.thaw()?;
+        if wake.identity.is_some() {
+            capture.hooks.iter().try_for_each(|hook| hooks::run(hook, &self.launcher))?;
+        }
+        Ok(())
+    }
+}

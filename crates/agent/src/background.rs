@@ -1,0 +1,48 @@
+//! Looks after processes that no stream is attached to.
+
+use std::os::fd::OwnedFd;
+use std::time::Instant;
+
+use ramet_protocol::poll::{Interest, Poll, Ready};
+use rustix::buffer::spare_capacity;
+use rustix::io::Errno;
+use rustix::process::Pid;
+
+#[derive(Default)]
+pub struct Background {
+    drains: Vec<OwnedFd>,
+    deadlines: Vec<(Pid, Instant)>,
+}
+
+impl Background {
+    /// Drops what comes from `output` until its writers are gone, so they neither block nor die.
+    pub fn drain(&mut self, output: OwnedFd) {
+        self.drains.push(output);
+    }
+
+    pub fn kill_at(&mut self, pid: Pid, deadline: Instant) {
+        self.deadlines.push((pid, deadline));
+    }
+
+    pub fn ended(&mut self, pid: Pid) {
+        self.deadlines.retain(|(other, _)| *other != pid);
+    }
+
+    pub fn watch<'a>(&'a self, poll: &mut Poll<'a>) {
+        self.drains.iter().for_each(|output| poll.watch(output, Interest::IN));
+        self.deadlines.iter().for_each(|(_, deadline)| poll.until(*deadline));
+    }
+
+    pub fn pump(&mut self, ready: &Ready) {
+        self.drains.retain(|output| {
+            !ready.readable(output) || {
+                let mut dropped = Vec::with_capacity(16 << 10);
+                let read = rustix::io::read(output, spare_capacity(&mut dropped));
+                matches!(read, Ok(1..) | Err(Errno::AGAIN))
+            }
+        });
+        for (pid, _) in self.deadlines.extract_if(.., |(_, at)| *at <= Instant::now()) {
+            crate::children::kill(pid);
+        }
+    }
+}

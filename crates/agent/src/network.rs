@@ -1,0 +1,54 @@
+//! Loopback, and the NIC, which has the same address in every VM and is down unless granted.
+
+use std::io;
+use std::net::Ipv4Addr;
+use std::os::fd::OwnedFd;
+
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+
+use crate::connections::Connections;
+use crate::support::{Context, warn};
+use crate::sys::Interface;
+
+pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
+const ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 15);
+const MASK: Ipv4Addr = Ipv4Addr::new(255, 255, 255, 0);
+
+pub struct Network {
+    socket: OwnedFd,
+    up: bool,
+}
+
+impl Network {
+    pub fn start() -> io::Result<Self> {
+        let (family, kind) = (AddressFamily::INET, SocketType::DGRAM);
+        let socket = rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?;
+        Interface { socket: &socket, name: "lo" }.set_up(true).cannot("bring loopback up")?;
+        // The link carries IPv4 only. A kernel without IPv6, or a machine without a NIC, has no such file.
+        _ = std::fs::write("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", "1");
+        Ok(Self { socket, up: false })
+    }
+
+    /// The connections that a restore would leave without their far end.
+    pub fn outside_connections(&self) -> Option<Connections> {
+        // If they cannot be listed, the gateway still resets each one when it next sends.
+        self.up.then(Connections::list)?.cannot("list TCP connections").map_err(warn).ok()
+    }
+
+    /// The driver takes the MTU from the device, so it is not set here.
+    pub fn set(&mut self, up: bool) -> io::Result<()> {
+        let nic = Interface { socket: &self.socket, name: "eth0" };
+        match (self.up, up) {
+            (false, true) => nic
+                .set_address(ADDRESS, MASK)
+                .and_then(|()| nic.set_up(true))
+                .and_then(|()| nic.add_default_route(GATEWAY))
+                .or_else(|e| if e.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(e) })
+                .cannot("bring eth0 up")?,
+            (true, false) => nic.set_up(false).cannot("take eth0 down")?,
+            _ => {}
+        }
+        self.up = up;
+        Ok(())
+    }
+}

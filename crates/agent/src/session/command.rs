@@ -1,0 +1,176 @@
+//! A running command: its input, its output, its time-out and its end.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Instant;
+
+use ramet_protocol::mux::{CHUNK, Mux, StreamId};
+use ramet_protocol::poll::{Interest, Poll, Ready};
+use ramet_protocol::service::{Event, Exec, Exit, Outcome, TerminalSize};
+use rustix::buffer::spare_capacity;
+use rustix::io::Errno;
+use rustix::process::Pid;
+
+use super::stdio;
+use super::stream::Stream;
+use crate::background::Background;
+use crate::children;
+use crate::launch::Launcher;
+
+/// More than a terminal buffers. Unlike a pipe, it cannot say how much it holds.
+const TERMINAL_BACKLOG: usize = 128 << 10;
+/// Leaves room in one frame for the event's own header.
+const MOST_READ: usize = CHUNK - 16;
+const END_OF_FILE: u8 = 4;
+
+pub struct Command {
+    pid: Pid,
+    terminal: bool,
+    input: Option<OwnedFd>,
+    mid_line: bool,
+    outputs: Vec<Output>,
+    deadline: Option<Instant>,
+    timed_out: bool,
+    exit: Option<Exit>,
+}
+
+struct Output {
+    fd: OwnedFd,
+    event: fn(Vec<u8>) -> Event,
+    /// Once the command has ended, what it left unread. Anything after that is not its own.
+    left: Option<usize>,
+}
+
+impl Command {
+    pub fn start(exec: &Exec, launcher: &Launcher) -> Result<Self, Exit> {
+        let account = launcher.account(exec)?;
+        let (near, far) = stdio::open(exec, account.uid)
+            .map_err(|error| Exit::Refused(format!("cannot set up input and output: {error}")))?;
+        let output = |fd: Option<_>, event| fd.map(|fd| Output { fd, event, left: None });
+        let outputs = [output(near.output, Event::Stdout as _), output(near.errors, Event::Stderr)];
+        Ok(Self {
+            pid: launcher.start(exec, &account, far.or(launcher.null.as_fd()))?,
+            terminal: exec.terminal.is_some(),
+            input: near.input,
+            mid_line: false,
+            outputs: outputs.into_iter().flatten().collect(),
+            deadline: exec.timeout.and_then(|timeout| Instant::now().checked_add(timeout)),
+            timed_out: false,
+            exit: None,
+        })
+    }
+
+    pub fn number(&self) -> u32 {
+        self.pid.as_raw_pid().cast_unsigned()
+    }
+
+    pub fn resize(&self, size: TerminalSize) -> Outcome {
+        let terminal = self.outputs.first().filter(|_| self.terminal);
+        let terminal = terminal.ok_or("the command has no terminal")?;
+        stdio::resize(&terminal.fd, size)
+            .map_err(|why| format!("cannot resize the terminal: {why}"))
+    }
+
+    pub fn detach(self, background: &mut Background) {
+        if let Some(deadline) = self.deadline {
+            background.kill_at(self.pid, deadline);
+        }
+        self.outputs.into_iter().for_each(|output| background.drain(output.fd));
+    }
+
+    /// Kills the command if it still runs. What it left in the background goes on.
+    pub fn end(mut self, background: &mut Background) {
+        if self.exit.is_none() {
+            children::kill(self.pid);
+            // Hanging up reaches a shell's jobs, which are in groups of their own.
+            self.outputs.retain(|_| !self.terminal);
+        }
+        self.deadline = None;
+        self.detach(background);
+    }
+
+    pub fn ended(&mut self, pid: Pid, exit: &Exit) {
+        if pid != self.pid || self.exit.is_some() {
+            return;
+        }
+        self.exit = Some(if self.timed_out { Exit::TimedOut } else { exit.clone() });
+        (self.input, self.deadline) = (None, None);
+        for output in &mut self.outputs {
+            let unread = || usize::try_from(rustix::io::ioctl_fionread(&output.fd).ok()?).ok();
+            output.left =
+                Some(if self.terminal { TERMINAL_BACKLOG } else { unread().unwrap_or(0) });
+        }
+    }
+
+    pub fn watch<'a>(&'a self, stream: &Stream, mux: &Mux, poll: &mut Poll<'a>) {
+        if let Some(input) = self.input.as_ref().filter(|_| !mux.inbox(stream.id).is_empty()) {
+            poll.watch(input, Interest::OUT);
+        }
+        if let Some(deadline) = self.deadline {
+            poll.until(deadline);
+        }
+        match (stream.has_room(mux), &self.exit) {
+            (false, _) => {}
+            (true, Some(_)) => poll.until(Instant::now()),
+            (true, None) => {
+                let open = self.outputs.iter().filter(|output| output.left.is_none());
+                open.for_each(|output| poll.watch(&output.fd, Interest::IN));
+            }
+        }
+    }
+
+    /// Returns false once the command's end has been said.
+    pub fn pump(&mut self, stream: &mut Stream, mux: &mut Mux, ready: &Ready) -> bool {
+        if self.deadline.take_if(|deadline| *deadline <= Instant::now()).is_some() {
+            self.timed_out = true;
+            children::kill(self.pid);
+        }
+        self.feed(stream.id, mux, ready);
+        // Both outputs get a turn, or a flood on the first would starve the second.
+        if stream.has_room(mux) {
+            self.outputs.iter_mut().for_each(|output| output.forward(stream, ready));
+        }
+        let delivered = self.outputs.iter().all(|output| output.left == Some(0));
+        let Some(exit) = self.exit.as_ref().filter(|_| delivered) else { return true };
+        stream.say(&Event::Ended(exit.clone()));
+        false
+    }
+
+    fn feed(&mut self, id: StreamId, mux: &mut Mux, ready: &Ready) {
+        while let bytes @ [_, ..] = mux.inbox(id) {
+            match self.input.as_ref().map(|input| (rustix::io::write(input, bytes), input)) {
+                Some((Ok(count @ 1..), _)) => {
+                    self.mid_line = !matches!(bytes[count - 1], b'\n' | b'\r');
+                    mux.consume(id, count);
+                }
+                Some((Ok(0) | Err(Errno::AGAIN), input)) if !ready.hung_up(input) => return,
+                // Input that nothing will read is dropped, so that its sender is not held up.
+                _ => {
+                    self.input = None;
+                    mux.consume(id, bytes.len());
+                }
+            }
+        }
+        if let Some(input) = self.input.take_if(|_| mux.at_end(id)).filter(|_| self.terminal) {
+            // In the middle of a line, the first of these only ends the line.
+            _ = rustix::io::write(input, &[END_OF_FILE; 2][..=usize::from(self.mid_line)]);
+        }
+    }
+}
+
+impl Output {
+    fn forward(&mut self, stream: &mut Stream, ready: &Ready) {
+        let most = self.left.unwrap_or(if ready.readable(&self.fd) { MOST_READ } else { 0 });
+        if most == 0 {
+            return;
+        }
+        let mut bytes = Vec::with_capacity(most.min(MOST_READ));
+        match rustix::io::read(&self.fd, spare_capacity(&mut bytes)) {
+            Ok(count @ 1..) => {
+                self.left = self.left.map(|left| left.saturating_sub(count));
+                stream.say(&(self.event)(bytes));
+            }
+            Err(Errno::AGAIN) if self.left.is_none() => {}
+            _ => self.left = Some(0),
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! A program with the stream as a socket on its stdin. Its stdout and stderr go to the console.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+
+use ramet_protocol::mux::{Mux, StreamId};
+use ramet_protocol::poll::{Poll, Ready};
+use ramet_protocol::service::Exec;
+use ramet_protocol::splice::Splice;
+use rustix::process::Pid;
+
+use super::stream::Stream;
+use crate::launch::Launcher;
+
+pub struct Inetd {
+    running: Option<Pid>,
+    splice: Splice,
+    near: UnixStream,
+    /// A splice gives up on a socket that hangs up, which would lose the program's last words.
+    _far: UnixStream,
+}
+
+impl Inetd {
+    pub fn start(argv: Vec<String>, id: StreamId, launcher: &Launcher) -> Result<Self, String> {
+        let failed = |error: io::Error| format!("cannot make a socket: {error}");
+        let (near, far) = UnixStream::pair().map_err(failed)?;
+        let splice = Splice::new(near.try_clone().map_err(failed)?, id);
+        let exec = Exec { argv: argv.into_iter().map(Into::into).collect(), ..Exec::default() };
+        let started = launcher.start_on_console(&exec, Some(far.as_fd()));
+        let pid = started.map_err(|exit| exit.complaint().unwrap_or_default())?;
+        Ok(Self { running: Some(pid), splice, near, _far: far })
+    }
+
+    pub fn ended(&mut self, pid: Pid) {
+        self.running.take_if(|running| *running == pid);
+    }
+
+    pub fn end(self) {
+        self.running.into_iter().for_each(crate::children::kill);
+    }
+
+    pub fn watch<'a>(&'a self, stream: &Stream, mux: &Mux, poll: &mut Poll<'a>) {
+        if stream.is_flushed() {
+            self.splice.watch(mux, poll);
+        }
+    }
+
+    /// Returns false once the stream is over, or the program is and all it wrote has been sent.
+    pub fn pump(&mut self, stream: &Stream, mux: &mut Mux, ready: &Ready) -> bool {
+        let open = !stream.is_flushed() || self.splice.pump(mux, ready);
+        let unread = || rustix::io::ioctl_fionread(&self.near).is_ok_and(|count| count > 0);
+        open && (self.running.is_some() || unread())
+    }
+}

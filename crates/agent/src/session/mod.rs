@@ -1,0 +1,183 @@
+//! The streams that the host has opened: each reads a request, then serves it.
+
+mod command;
+mod inetd;
+mod stdio;
+mod stream;
+mod tcp;
+
+use ramet_protocol::mux::{Mux, Peer, StreamId};
+use ramet_protocol::poll::{Poll, Ready};
+use ramet_protocol::service::{Event, Exit, Outcome, Service};
+use rustix::process::{Pid, Signal};
+
+use self::command::Command;
+use self::inetd::Inetd;
+use self::stream::Stream;
+use self::tcp::Tcp;
+use crate::background::Background;
+use crate::launch::Launcher;
+
+#[derive(Default)]
+pub struct Sessions {
+    open: Vec<Session>,
+    background: Background,
+}
+
+struct Session {
+    stream: Stream,
+    state: State,
+}
+
+enum State {
+    /// Holds as much of the request as has arrived.
+    Asking(Vec<u8>),
+    Command(Command),
+    Inetd(Inetd),
+    Tcp(Tcp),
+    /// The stream closes once its last words are sent.
+    Done,
+}
+
+impl Sessions {
+    pub fn open(&mut self, id: StreamId) {
+        self.open.push(Session { stream: Stream::new(id), state: State::Asking(Vec::new()) });
+    }
+
+    /// Ends every session and kills its command, without a word to the host.
+    pub fn abandon_all(&mut self) {
+        self.open.drain(..).for_each(|mut session| session.end(&mut self.background));
+    }
+
+    pub fn ended(&mut self, pid: Pid, exit: &Exit) {
+        self.background.ended(pid);
+        for session in &mut self.open {
+            match &mut session.state {
+                State::Command(command) => command.ended(pid, exit),
+                State::Inetd(inetd) => inetd.ended(pid),
+                _ => {}
+            }
+        }
+    }
+
+    pub fn watch<'a>(&'a self, mux: &Mux, poll: &mut Poll<'a>) {
+        self.background.watch(poll);
+        for Session { stream, state } in &self.open {
+            stream.watch(mux, poll);
+            match state {
+                State::Command(command) => command.watch(stream, mux, poll),
+                State::Inetd(inetd) => inetd.watch(stream, mux, poll),
+                State::Tcp(tcp) => tcp.watch(stream, mux, poll),
+                State::Asking(_) | State::Done => {}
+            }
+        }
+    }
+
+    pub fn pump(&mut self, mux: &mut Mux, ready: &Ready, launcher: &Launcher) {
+        self.background.pump(ready);
+        let nothing = Ready::default();
+        let mut index = 0;
+        while index < self.open.len() {
+            // A descriptor made in this round may reuse the number of one that `ready` speaks of.
+            let ready = if self.begin(index, mux, launcher) { &nothing } else { ready };
+            if self.open[index].pump(mux, ready, &mut self.background) {
+                index += 1;
+            } else {
+                mux.close(self.open.remove(index).stream.id);
+            }
+        }
+    }
+
+    /// Starts to serve a session if its request has just become complete, and says whether it did.
+    fn begin(&mut self, index: usize, mux: &mut Mux, launcher: &Launcher) -> bool {
+        let Session { stream, state: State::Asking(partial) } = &mut self.open[index] else {
+            return false;
+        };
+        let id = stream.id;
+        let outcome = match stream.read_request(mux, partial) {
+            Ok(None) => return false,
+            Err(error) => Err(format!("the agent cannot read this request: {error}")),
+            Ok(Some(Service::Exec(exec))) => {
+                let session = &mut self.open[index];
+                session.state = match Command::start(&exec, launcher) {
+                    Ok(command) => {
+                        session.stream.say(&Event::Started { pid: command.number() });
+                        if exec.detach {
+                            command.detach(&mut self.background);
+                            State::Done
+                        } else {
+                            State::Command(command)
+                        }
+                    }
+                    Err(exit) => {
+                        session.stream.say(&Event::Ended(exit));
+                        State::Done
+                    }
+                };
+                return true;
+            }
+            Ok(Some(Service::Tcp { port })) => {
+                self.open[index].state = State::Tcp(Tcp::new(port));
+                return true;
+            }
+            Ok(Some(Service::Inetd { argv })) => Inetd::start(argv, id, launcher).map(State::Inetd),
+            Ok(Some(Service::Signal { pid, signal })) => {
+                send_signal(pid, signal).map(|()| State::Done)
+            }
+            Ok(Some(Service::Resize { pid, size })) => {
+                self.command(pid).and_then(|command| command.resize(size)).map(|()| State::Done)
+            }
+        };
+        let session = &mut self.open[index];
+        session.stream.say::<Outcome>(&outcome.as_ref().map(drop).map_err(String::clone));
+        session.state = outcome.unwrap_or(State::Done);
+        true
+    }
+
+    fn command(&self, pid: u32) -> Result<&Command, String> {
+        let found = self.open.iter().find_map(|session| match &session.state {
+            State::Command(command) if command.number() == pid => Some(command),
+            _ => None,
+        });
+        found.ok_or_else(|| format!("no attached command has the process id {pid}"))
+    }
+}
+
+impl Session {
+    /// Returns false once the stream should close.
+    fn pump(&mut self, mux: &mut Mux, ready: &Ready, background: &mut Background) -> bool {
+        let stream = &mut self.stream;
+        let wanted = mux.peer(stream.id) != Peer::Closed;
+        stream.flush(mux);
+        let serving = match &mut self.state {
+            State::Asking(_) => !mux.at_end(stream.id),
+            State::Command(command) => wanted && command.pump(stream, mux, ready),
+            State::Inetd(inetd) => wanted && inetd.pump(stream, mux, ready),
+            State::Tcp(tcp) => tcp.pump(stream, mux, ready),
+            State::Done => false,
+        };
+        if !serving {
+            self.end(background);
+        }
+        self.stream.flush(mux);
+        serving || wanted && !self.stream.is_flushed()
+    }
+
+    fn end(&mut self, background: &mut Background) {
+        match std::mem::replace(&mut self.state, State::Done) {
+            State::Command(command) => command.end(background),
+            State::Inetd(inetd) => inetd.end(),
+            _ => {}
+        }
+    }
+}
+
+fn send_signal(pid: u32, number: i32) -> Outcome {
+    // Group 1 would mean every process.
+    let group = i32::try_from(pid).ok().filter(|pid| *pid > 1).and_then(Pid::from_raw);
+    let group = group.ok_or_else(|| format!("{pid} is not the process id of a command"))?;
+    let signal =
+        Signal::from_named_raw(number).ok_or_else(|| format!("unknown signal {number}"))?;
+    rustix::process::kill_process_group(group, signal)
+        .map_err(|error| format!("cannot signal process {pid}: {error}"))
+}

@@ -1,0 +1,84 @@
+//! A connection to a port on the guest's loopback.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use ramet_protocol::mux::Mux;
+use ramet_protocol::poll::{Interest, Poll, Ready};
+use ramet_protocol::service::Outcome;
+use ramet_protocol::splice::Splice;
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
+
+use super::stream::Stream;
+
+/// A listener whose queue is full neither accepts nor refuses.
+const CONNECT_LIMIT: Duration = Duration::from_secs(10);
+
+pub enum Tcp {
+    Connecting { address: SocketAddr, socket: Option<OwnedFd>, deadline: Instant },
+    Joined(Splice),
+}
+
+impl Tcp {
+    pub fn new(port: u16) -> Self {
+        let deadline = Instant::now() + CONNECT_LIMIT;
+        Self::Connecting { address: (Ipv4Addr::LOCALHOST, port).into(), socket: None, deadline }
+    }
+
+    pub fn watch<'a>(&'a self, stream: &Stream, mux: &Mux, poll: &mut Poll<'a>) {
+        match self {
+            Self::Connecting { socket: Some(socket), deadline, .. } => {
+                poll.watch(socket, Interest::OUT);
+                poll.until(*deadline);
+            }
+            Self::Connecting { .. } => poll.until(Instant::now()),
+            Self::Joined(splice) if stream.is_flushed() => splice.watch(mux, poll),
+            Self::Joined(_) => {}
+        }
+    }
+
+    /// Returns false once the connection is over, or has failed.
+    pub fn pump(&mut self, stream: &mut Stream, mux: &mut Mux, ready: &Ready) -> bool {
+        let (address, socket, deadline) = match self {
+            Self::Joined(splice) => return !stream.is_flushed() || splice.pump(mux, ready),
+            Self::Connecting { address, socket, deadline } => (address, socket, *deadline),
+        };
+        match connect(*address, socket) {
+            Ok(connected) => {
+                stream.say::<Outcome>(&Ok(()));
+                *self = Self::Joined(Splice::new(connected, stream.id));
+            }
+            Err(Errno::INPROGRESS | Errno::ALREADY) if Instant::now() < deadline => {}
+            // Servers that bind "localhost" may have taken only its IPv6 address.
+            Err(Errno::CONNREFUSED) if address.is_ipv4() => {
+                address.set_ip(IpAddr::V6(Ipv6Addr::LOCALHOST));
+                *socket = None;
+            }
+            Err(error) => {
+                let late = matches!(error, Errno::INPROGRESS | Errno::ALREADY);
+                let (port, error) = (address.port(), if late { Errno::TIMEDOUT } else { error });
+                stream
+                    .say::<Outcome>(&Err(format!("cannot reach the guest's port {port}: {error}")));
+                return false;
+            }
+        }
+        true
+    }
+}
+
+/// Starts the attempt in `slot`, or asks how it has gone.
+fn connect(address: SocketAddr, slot: &mut Option<OwnedFd>) -> Result<OwnedFd, Errno> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let create = || rustix::net::socket_with(family, SocketType::STREAM, flags, None);
+    let socket = slot.take().map_or_else(create, Ok)?;
+    match rustix::net::connect(&socket, &address) {
+        Ok(()) => sockopt::set_tcp_nodelay(&socket, true).map(|()| socket),
+        Err(error) => {
+            *slot = Some(socket);
+            Err(error)
+        }
+    }
+}

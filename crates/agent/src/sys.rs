@@ -1,0 +1,118 @@
+//! The system calls that rustix has no safe form of.
+#![allow(unsafe_code, reason = "ioctls and signal masks")]
+
+use std::fs::File;
+use std::io;
+use std::mem::zeroed;
+use std::net::Ipv4Addr;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+
+use libc::{c_int, c_short};
+
+fn check(result: c_int) -> io::Result<c_int> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// # Safety
+/// `argument` must be null or point to what `request` expects.
+unsafe fn ioctl<T>(fd: impl AsFd, request: libc::Ioctl, argument: *const T) -> io::Result<c_int> {
+    // SAFETY: the caller matches the argument to the request.
+    check(unsafe { libc::ioctl(fd.as_fd().as_raw_fd(), request, argument) })
+}
+
+/// Blocks `SIGCHLD`, and returns a descriptor that is readable while it is pending.
+pub fn child_signals() -> io::Result<OwnedFd> {
+    // SAFETY: a zeroed set is empty, it outlives the calls, and the new descriptor has no owner.
+    unsafe {
+        // The kernel spares init this signal anyway, and children would inherit Rust's "ignore".
+        libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+        let mut set = zeroed();
+        libc::sigaddset(&mut set, libc::SIGCHLD);
+        check(libc::sigprocmask(libc::SIG_BLOCK, &set, std::ptr::null_mut()))?;
+        let fd = check(libc::signalfd(-1, &set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK))?;
+        Ok(OwnedFd::from_raw_fd(fd))
+    }
+}
+
+pub fn unblock_signals() {
+    // SAFETY: a zeroed set is empty, and it outlives the call.
+    unsafe { libc::sigprocmask(libc::SIG_SETMASK, &zeroed(), std::ptr::null_mut()) };
+}
+
+/// Credits `entropy` to the kernel's pool, and makes every generator start again from the pool.
+pub fn reseed(random: &File, entropy: [u8; 32]) -> io::Result<()> {
+    const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
+    const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+    #[repr(C)]
+    struct Gift {
+        bits: c_int,
+        length: c_int,
+        bytes: [u8; 32],
+    }
+    // SAFETY: `Gift` is a `rand_pool_info` with its data, and the second request takes nothing.
+    unsafe {
+        ioctl(random, RNDADDENTROPY, &Gift { bits: 256, length: 32, bytes: entropy })?;
+        ioctl(random, RNDRESEEDCRNG, std::ptr::null::<()>()).map(drop)
+    }
+}
+
+/// Makes a KVM VM with an interrupt controller and one vCPU, which live until this process ends.
+pub fn create_idle_vm(kvm: &File) -> io::Result<()> {
+    const KVM_CREATE_VM: libc::Ioctl = 0xae01;
+    const KVM_CREATE_IRQCHIP: libc::Ioctl = 0xae60;
+    const KVM_CREATE_VCPU: libc::Ioctl = 0xae41;
+    let zero = std::ptr::null::<()>();
+    // SAFETY: each request takes a plain number, and the VM's descriptor has no other owner.
+    unsafe {
+        let vm = OwnedFd::from_raw_fd(ioctl(kvm, KVM_CREATE_VM, zero)?);
+        ioctl(&vm, KVM_CREATE_IRQCHIP, zero)?;
+        ioctl(&vm, KVM_CREATE_VCPU, zero).map(drop)
+    }
+}
+
+/// A network interface, configured through any IPv4 socket.
+pub struct Interface<'a> {
+    pub socket: &'a OwnedFd,
+    pub name: &'static str,
+}
+
+impl Interface<'_> {
+    pub fn set_up(&self, up: bool) -> io::Result<()> {
+        const UP: c_short = 1;
+        const MULTICAST: c_short = 0x1000;
+        let ifru_flags = if up { UP | MULTICAST } else { MULTICAST };
+        self.set(libc::SIOCSIFFLAGS, libc::__c_anonymous_ifr_ifru { ifru_flags })
+    }
+
+    pub fn set_address(&self, address: Ipv4Addr, mask: Ipv4Addr) -> io::Result<()> {
+        let value = |ip| libc::__c_anonymous_ifr_ifru { ifru_addr: socket_address(ip) };
+        self.set(libc::SIOCSIFADDR, value(address))?;
+        self.set(libc::SIOCSIFNETMASK, value(mask))
+    }
+
+    pub fn add_default_route(&self, gateway: Ipv4Addr) -> io::Result<()> {
+        let anywhere = socket_address(Ipv4Addr::UNSPECIFIED);
+        // SAFETY: all zeros is a valid `rtentry`.
+        let mut route: libc::rtentry = unsafe { zeroed() };
+        (route.rt_dst, route.rt_genmask) = (anywhere, anywhere);
+        route.rt_gateway = socket_address(gateway);
+        route.rt_flags = libc::RTF_UP | libc::RTF_GATEWAY;
+        // SAFETY: the request reads an `rtentry`, whose one pointer is null.
+        unsafe { ioctl(self.socket, libc::SIOCADDRT, &route) }.map(drop)
+    }
+
+    fn set(&self, request: libc::Ioctl, value: libc::__c_anonymous_ifr_ifru) -> io::Result<()> {
+        let mut message = libc::ifreq { ifr_name: [0; libc::IFNAMSIZ], ifr_ifru: value };
+        for (to, byte) in message.ifr_name.iter_mut().zip(self.name.bytes()) {
+            *to = byte.cast_signed();
+        }
+        // SAFETY: the requests above each read an `ifreq` that holds no pointer.
+        unsafe { ioctl(self.socket, request, &message) }.map(drop)
+    }
+}
+
+fn socket_address(ip: Ipv4Addr) -> libc::sockaddr {
+    let mut sa_data = [0; 14];
+    sa_data[2..6].copy_from_slice(&ip.octets().map(u8::cast_signed));
+    libc::sockaddr { sa_family: rustix::net::AddressFamily::INET.as_raw(), sa_data }
+}
