@@ -1,0 +1,122 @@
+//! Picks kernel modules and what they depend on, in the order in which they load.
+//!
+//! A package that is only unpacked has no `modules.dep`, so the modules themselves are asked.
+
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
+
+use crate::compression::decompress;
+use crate::{Error, Result, cannot, read};
+
+const LARGEST: usize = 256 << 20;
+
+/// The modules for one kind of machine.
+pub struct Set {
+    pub folder: &'static str,
+    required: &'static [&'static str],
+    optional: &'static [&'static str],
+}
+
+/// ext4 asks for its checksum by name as it mounts, so it is no recorded dependency.
+const CHECKSUM: &str = "crc32c_generic";
+
+pub const GUEST: Set = Set {
+    folder: "guest-modules",
+    required: &[
+        "virtio_mmio",
+        "virtio_console",
+        "virtio_blk",
+        "virtio_rng",
+        "virtio_net",
+        "virtio_balloon",
+        "ext4",
+    ],
+    // With `tcp_diag`, a clone resets the connections that it inherited.
+    optional: &[CHECKSUM, "tcp_diag"],
+};
+
+/// What the emulated host loads.
+pub const HOST: Set = Set {
+    folder: "host-modules",
+    required: &["virtio_console", "virtio_blk", "ext4"],
+    optional: &[CHECKSUM, "virtio_pci", "kvm_amd"],
+};
+
+/// A module's name, and its uncompressed content.
+type Module = (String, Vec<u8>);
+
+/// A kernel's `lib/modules/RELEASE` folder.
+pub struct Tree {
+    files: HashMap<String, PathBuf>,
+    built_in: HashSet<String>,
+}
+
+impl Tree {
+    pub fn scan(folder: &Path) -> Result<Self> {
+        let mut files = HashMap::new();
+        let top = folder.join("kernel");
+        ramet_files::walk(&top, |path, _| {
+            files.extend(name_of(path).map(|name| (name, path.to_owned())));
+            Ok(())
+        })
+        .map_err(cannot("list", &top))?;
+        let listed = read(&folder.join("modules.builtin"))?;
+        let listed = String::from_utf8_lossy(&listed);
+        Ok(Self { files, built_in: listed.lines().filter_map(|l| name_of(l.as_ref())).collect() })
+    }
+
+    pub fn select(&self, set: &Set) -> Result<Vec<Module>> {
+        let (mut seen, mut chosen) = (HashSet::new(), Vec::new());
+        let present = set.optional.iter().filter(|name| self.files.contains_key(**name));
+        for name in set.required.iter().chain(present) {
+            self.add(name, &mut seen, &mut chosen)?;
+        }
+        Ok(chosen)
+    }
+
+    fn add(&self, name: &str, seen: &mut HashSet<String>, chosen: &mut Vec<Module>) -> Result<()> {
+        if self.built_in.contains(name) || !seen.insert(name.into()) {
+            return Ok(());
+        }
+        let missing = || Error::Missing(format!("the kernel has no {name} driver"));
+        let path = self.files.get(name).ok_or_else(missing)?;
+        let stored = read(path)?;
+        let unpacked = decompress(&stored, LARGEST).transpose().map_err(cannot("unpack", path))?;
+        let content = unpacked.unwrap_or(stored);
+        for dependency in dependencies(&content) {
+            self.add(&dependency, seen, chosen)?;
+        }
+        chosen.push((name.into(), content));
+        Ok(())
+    }
+}
+
+fn name_of(path: &Path) -> Option<String> {
+    Some(path.file_name()?.to_str()?.split_once(".ko")?.0.replace('-', "_"))
+}
+
+fn dependencies(module: &[u8]) -> Vec<String> {
+    let list = module.split(|byte| *byte == 0).find_map(|text| text.strip_prefix(b"depends="));
+    let list = String::from_utf8_lossy(list.unwrap_or_default());
+    list.split_terminator(',').map(|name| name.replace('-', "_")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn modules_follow_their_dependencies_and_a_missing_one_is_named() {
+        let folder = tempfile::tempdir().unwrap();
+        let write = |name, text| std::fs::write(folder.path().join(name), text).unwrap();
+        std::fs::create_dir(folder.path().join("kernel")).unwrap();
+        write("modules.builtin", "kernel/core.ko\n");
+        write("kernel/top.ko", "\0depends=low-level,core\0");
+        write("kernel/low-level.ko", "\0depends=\0");
+        let tree = Tree::scan(folder.path()).unwrap();
+        let select = |required| tree.select(&Set { folder: "", required, optional: &["spare"] });
+        let names: Vec<_> = select(&["top"]).unwrap().into_iter().map(|(name, _)| name).collect();
+        assert_eq!(names, ["low_level", "top"]);
+        assert!(select(&["gone"]).unwrap_err().to_string().contains("gone"));
+    }
+}
