@@ -2,7 +2,9 @@
 
 #[cfg(target_os = "linux")]
 pub mod kvm;
+pub mod lazy;
 mod platform;
+pub mod whp;
 
 use std::sync::Arc;
 
@@ -20,6 +22,10 @@ pub enum Error {
     State(String),
     #[error("the hypervisor cannot go on running the guest: {0}")]
     Guest(String),
+    #[error("the guest's memory cannot be registered: {0}")]
+    Registration(String),
+    #[error("the guest wrote to read-only memory at {0:#x}")]
+    ReadOnly(u64),
 }
 
 impl From<ramet_snapshot::Error> for Error {
@@ -41,6 +47,7 @@ pub trait Hypervisor {
         ram: Arc<Ram>,
         vcpus: u8,
         saved: Option<&Sections>,
+        options: &lazy::Options,
     ) -> Result<WithVcpus<Self::Vm>>;
 }
 
@@ -61,6 +68,8 @@ pub trait Vm: Send + Sync + 'static {
     /// Drops every cached translation, because RAM has changed under the guest's page tables.
     /// [`Self::restore`] must follow.
     fn forget_translations(&self, vcpus: &mut [&mut Self::Vcpu]) -> Result<()>;
+
+    fn registration(&self) -> lazy::Report;
 }
 
 pub trait Vcpu: Send + 'static {

@@ -8,9 +8,11 @@ mod vcpu;
 
 use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::Arc;
+use std::time::Instant;
 
 use kvm_bindings::{
-    KVM_CAP_SPLIT_IRQCHIP, kvm_clock_data, kvm_enable_cap, kvm_msi, kvm_userspace_memory_region,
+    KVM_CAP_SPLIT_IRQCHIP, KVM_MEM_READONLY, kvm_clock_data, kvm_enable_cap, kvm_msi,
+    kvm_userspace_memory_region,
 };
 use kvm_ioctls::{Cap, VmFd};
 use ramet_memory::Ram;
@@ -19,6 +21,7 @@ use ramet_snapshot::Sections;
 use self::cpuid::Leaves;
 use self::state::{Model, Saved};
 pub use self::vcpu::KvmVcpu;
+use crate::lazy::{self, Cost, Origin, Piece, Report};
 use crate::{Error, Hypervisor, Msi, Platform, Result, Vm};
 
 const IOAPIC_PINS: u64 = 24;
@@ -75,10 +78,15 @@ impl Hypervisor for Kvm {
         ram: Arc<Ram>,
         count: u8,
         saved: Option<&Sections>,
+        options: &lazy::Options,
     ) -> Result<(KvmVm, Vec<KvmVcpu>)> {
         let fd = self.new_vm()?;
         // Memory goes first: after the irqchip, a new slot waits out an SRCU grace period.
-        set_slots(&fd, &ram, Slots::Add)?;
+        let slots = lazy::plan(ram.layout(), Origin::of(saved), options, false);
+        let registration = Report {
+            before_resume: set_slots(&fd, &ram, &slots, Slots::Add)?,
+            ..Report::of(&slots)
+        };
         fd.set_tss_address(TSS_ADDRESS).map_err(refused("place the TSS"))?;
         let args = [IOAPIC_PINS, 0, 0, 0];
         let split = kvm_enable_cap { cap: KVM_CAP_SPLIT_IRQCHIP, args, ..Default::default() };
@@ -107,7 +115,10 @@ impl Hypervisor for Kvm {
             },
         };
         vcpus.iter().try_for_each(|vcpu| msr::set_tsc_rate(&vcpu.fd, model.tsc_khz))?;
-        Ok((KvmVm { fd, ram, model, two_level_paging: self.two_level_paging }, vcpus))
+        Ok((
+            KvmVm { fd, ram, slots, registration, model, two_level_paging: self.two_level_paging },
+            vcpus,
+        ))
     }
 }
 
@@ -115,6 +126,8 @@ impl Hypervisor for Kvm {
 pub struct KvmVm {
     fd: VmFd,
     ram: Arc<Ram>,
+    slots: Vec<Piece>,
+    registration: Report,
     model: Model,
     two_level_paging: bool,
 }
@@ -160,10 +173,14 @@ impl Vm for KvmVm {
     fn forget_translations(&self, vcpus: &mut [&mut KvmVcpu]) -> Result<()> {
         if !self.two_level_paging {
             // Nothing less drops shadow page tables.
-            set_slots(&self.fd, &self.ram, Slots::Remove)?;
-            set_slots(&self.fd, &self.ram, Slots::Add)?;
+            set_slots(&self.fd, &self.ram, &self.slots, Slots::Remove)?;
+            set_slots(&self.fd, &self.ram, &self.slots, Slots::Add)?;
         }
         vcpus.iter().try_for_each(|vcpu| vcpu.flush_tlb())
+    }
+
+    fn registration(&self) -> Report {
+        self.registration
     }
 }
 
@@ -173,17 +190,20 @@ enum Slots {
     Remove,
 }
 
-fn set_slots(vm: &VmFd, ram: &Ram, change: Slots) -> Result<()> {
-    for (slot, span) in (0..).zip(ram.layout().spans()) {
+fn set_slots(vm: &VmFd, ram: &Ram, slots: &[Piece], change: Slots) -> Result<Cost> {
+    let mut cost = Cost::default();
+    for (slot, piece) in (0..).zip(slots) {
+        let start = Instant::now();
         let region = kvm_userspace_memory_region {
             slot,
-            flags: 0,
-            guest_phys_addr: span.address,
-            memory_size: if change == Slots::Add { span.addresses().end - span.address } else { 0 },
-            userspace_addr: ram.host_address(&span).addr() as u64,
+            flags: if piece.writable { 0 } else { KVM_MEM_READONLY },
+            guest_phys_addr: piece.span.address,
+            memory_size: if change == Slots::Add { piece.bytes() } else { 0 },
+            userspace_addr: ram.host_address(&piece.span).addr() as u64,
         };
         // SAFETY: the VM and each vCPU hold `ram`, so it stays mapped while the guest can run.
         unsafe { vm.set_user_memory_region(region) }.map_err(refused("register memory"))?;
+        cost.add(piece, start.elapsed());
     }
-    Ok(())
+    Ok(cost)
 }

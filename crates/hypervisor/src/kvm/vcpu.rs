@@ -9,6 +9,7 @@ use std::sync::{Arc, Once};
 use kvm_bindings::{kvm_regs, kvm_segment};
 use kvm_ioctls::{VcpuExit, VcpuFd};
 use ramet_memory::Ram;
+use vm_memory::{GuestAddress, GuestMemoryBackend};
 
 use super::{msr, refused};
 use crate::{Address, Bus, Error, Exit, Kicker, Result, Vcpu};
@@ -25,7 +26,7 @@ pub struct KvmVcpu {
     pub(super) fd: VcpuFd,
     pub(super) xsave_size: usize,
     kick: Arc<Kick>,
-    _ram: Arc<Ram>,
+    ram: Arc<Ram>,
 }
 
 #[derive(Debug, Default)]
@@ -41,7 +42,7 @@ impl KvmVcpu {
         // SAFETY: the handler makes one store, through a thread-local that needs no set-up.
         HANDLER
             .call_once(|| _ = unsafe { libc::signal(KICK_SIGNAL, on_kick as *const () as usize) });
-        Self { fd, xsave_size, kick: Arc::default(), _ram: ram }
+        Self { fd, xsave_size, kick: Arc::default(), ram }
     }
 
     /// Tells the guest's watchdogs that the host stopped it. Fails, harmlessly, without kvmclock.
@@ -71,6 +72,12 @@ impl KvmVcpu {
                 Ok(VcpuExit::IoIn(port, data)) => bus.read(Address::Port(port), data),
                 Ok(VcpuExit::IoOut(port, data)) => bus.write(Address::Port(port), data),
                 Ok(VcpuExit::MmioRead(address, data)) => bus.read(Address::Memory(address), data),
+                // KVM reports a write to a read-only slot as if it were to a device.
+                Ok(VcpuExit::MmioWrite(address, _))
+                    if self.ram.guest().address_in_range(GuestAddress(address)) =>
+                {
+                    return Err(Error::ReadOnly(address));
+                }
                 Ok(VcpuExit::MmioWrite(address, data)) => bus.write(Address::Memory(address), data),
                 Ok(VcpuExit::Shutdown) => return Ok(Exit::TripleFault),
                 Ok(exit) => {

@@ -15,7 +15,7 @@ pub use board::Board;
 pub use peripherals::Peripherals;
 pub use pvh::Boot;
 use ramet_devices::Bell;
-use ramet_hypervisor::{Hypervisor, Vcpu, Vm};
+use ramet_hypervisor::{Hypervisor, Vcpu, Vm, lazy};
 use ramet_memory::{GROWTH_STEP, Ram};
 use ramet_snapshot::Sections;
 use serde::{Deserialize, Serialize};
@@ -40,6 +40,7 @@ pub enum Stop {
 pub struct Parts {
     pub ram: Arc<Ram>,
     pub vcpus: u8,
+    pub registration: lazy::Options,
     /// Rings when COM1 or another device needs the caller, and when the machine stops.
     pub bell: Bell,
     /// With a disk come all the other virtio devices.
@@ -81,6 +82,11 @@ impl<V: Vm> Machine<V> {
         &self.board
     }
 
+    /// How RAM has been registered so far, and what that has cost.
+    pub fn registration(&self) -> lazy::Report {
+        self.vm.registration()
+    }
+
     pub fn resume(&self) {
         self.vcpus.resume();
     }
@@ -120,7 +126,8 @@ impl<V: Vm> Machine<V> {
         if !(1..=MAX_VCPUS).contains(&parts.vcpus) {
             return Err(Error::Refused("a VM has 1 to 32 vCPUs"));
         }
-        let (vm, vcpus) = hypervisor.create_vm(parts.ram.clone(), parts.vcpus, state)?;
+        let (vm, vcpus) =
+            hypervisor.create_vm(parts.ram.clone(), parts.vcpus, state, &parts.registration)?;
         let vm = Arc::new(vm);
         let board = Board::new(vm.clone(), parts.bell);
         #[cfg(target_os = "linux")]

@@ -32,7 +32,7 @@ pub fn build(launch: Launch) -> Result<(Vmm, Timings)> {
     let ring = Arc::new(move || _ = rustix::io::write(&ring, &1u64.to_ne_bytes()));
     let channel = disk.is_some().then(Channel::new);
     let disk = disk.map(open_disk).transpose()?;
-    let parts = |ram| Parts { ram, vcpus, bell: ring, disk };
+    let parts = |ram| Parts { ram, vcpus, registration: Default::default(), bell: ring, disk };
 
     let (machine, history, origin) = match start {
         Start::Boot { kernel, initrd, cmdline } => {

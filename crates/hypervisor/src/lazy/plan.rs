@@ -1,0 +1,192 @@
+//! Which ranges of RAM may be registered lazily.
+
+use std::ops::Range;
+
+use ramet_memory::{Layout, Span};
+use ramet_snapshot::PAGE;
+
+use super::{Options, Registration};
+
+/// Boot structures and a small kernel lie below this, and every guest touches them at once.
+pub const LOW_PREFIX: u64 = 2 << 20;
+
+/// Why a range is registered before the guest runs. The first that applies is given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Eager {
+    #[error("eager registration was asked for")]
+    AskedFor,
+    #[error("this hypervisor cannot retry a page walk or a fetch from unregistered memory")]
+    NoRetry,
+    #[error("the VM was booted, not restored")]
+    Booted,
+    #[error("its memory is prefaulted")]
+    Prefaulted,
+    #[error("its memory is shared")]
+    Shared,
+    #[error("its memory is pinned")]
+    Pinned,
+    #[error("the hypervisor itself accesses its memory")]
+    HypervisorAccess,
+    #[error("its memory is in the first 2 MiB")]
+    LowPrefix,
+}
+
+/// Where RAM's contents came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    Boot,
+    Snapshot,
+}
+
+impl Origin {
+    pub(crate) fn of<T>(saved: Option<T>) -> Self {
+        saved.map_or(Self::Boot, |_| Self::Snapshot)
+    }
+}
+
+/// RAM that is all registered one way.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Piece {
+    pub span: Span,
+    pub writable: bool,
+    /// `None` if it is eligible for lazy registration.
+    pub eager: Option<Eager>,
+}
+
+impl Piece {
+    pub fn bytes(&self) -> u64 {
+        self.span.addresses().end - self.span.address
+    }
+
+    /// The part of this piece that has these addresses.
+    pub(super) fn part(&self, addresses: Range<u64>) -> Self {
+        let page = |address| self.span.pages.start + (address - self.span.address) / PAGE;
+        let pages = page(addresses.start)..page(addresses.end);
+        Self { span: Span { pages, address: addresses.start, ..self.span }, ..*self }
+    }
+}
+
+/// Cuts all of RAM into pieces, in order of address. `can_retry` says whether the back end can
+/// register memory in the middle of any access, and then run the instruction again.
+pub fn plan(layout: &Layout, origin: Origin, options: &Options, can_retry: bool) -> Vec<Piece> {
+    let touches = |ranges: &[Range<u64>], page: u64| {
+        ranges.iter().any(|range| range.start.max(page) < range.end.min(page + PAGE))
+    };
+    let why_eager = |span: &Span, page: u64| {
+        let zone = span.zone.map(|zone| layout.attributes_of(&layout.zones[zone]));
+        let zone = zone.unwrap_or_default();
+        let rules = [
+            (options.registration == Registration::Eager, Eager::AskedFor),
+            (!can_retry, Eager::NoRetry),
+            (origin == Origin::Boot, Eager::Booted),
+            (options.prefaulted, Eager::Prefaulted),
+            (zone.shared, Eager::Shared),
+            (zone.hugepages || touches(&options.pinned, page), Eager::Pinned),
+            (touches(&options.hypervisor_accessed, page), Eager::HypervisorAccess),
+            (page < LOW_PREFIX, Eager::LowPrefix),
+        ];
+        rules.into_iter().find_map(|(applies, why)| applies.then_some(why))
+    };
+
+    let named = [&options.pinned, &options.hypervisor_accessed, &options.read_only];
+    let edges = named.into_iter().flatten().flat_map(|range| {
+        [range.start, range.end.saturating_add(PAGE - 1)].map(|edge| edge / PAGE * PAGE)
+    });
+    let mut edges: Vec<_> = edges.chain([LOW_PREFIX]).collect();
+    edges.sort_unstable();
+
+    let mut pieces = Vec::new();
+    for span in layout.spans() {
+        let treatment = |page| (!touches(&options.read_only, page), why_eager(&span, page));
+        let Range { mut start, end } = span.addresses();
+        while start < end {
+            let (writable, eager) = treatment(start);
+            let mut later = edges.iter().copied().filter(|edge| (start..end).contains(edge));
+            let next = later.find(|edge| treatment(*edge) != (writable, eager)).unwrap_or(end);
+            pieces.push(Piece { span: span.clone(), writable, eager }.part(start..next));
+            start = next;
+        }
+    }
+    pieces
+}
+
+#[cfg(test)]
+mod tests {
+    use ramet_memory::Attributes;
+
+    use super::*;
+    use crate::lazy::Report;
+
+    const MIB: u64 = 1 << 20;
+
+    fn lazy() -> Options {
+        Options { registration: Registration::Lazy, ..Options::default() }
+    }
+
+    fn only(range: Range<u64>) -> Vec<Range<u64>> {
+        Vec::from_iter([range])
+    }
+
+    fn outline(pieces: &[Piece]) -> Vec<(Range<u64>, bool, Option<Eager>)> {
+        pieces.iter().map(|piece| (piece.span.addresses(), piece.writable, piece.eager)).collect()
+    }
+
+    #[test]
+    fn restored_and_added_ram_is_eligible_above_the_low_prefix() {
+        let layout = Layout { capacity: 4096 * MIB, ..Layout::plain(128 * MIB) };
+        let pieces = plan(&layout.grown_to(4096 * MIB).unwrap(), Origin::Snapshot, &lazy(), true);
+        let expected = [
+            (0..2 * MIB, true, Some(Eager::LowPrefix)),
+            (2 * MIB..128 * MIB, true, None),
+            (128 * MIB..3072 * MIB, true, None),
+            (4096 * MIB..5120 * MIB, true, None),
+        ];
+        assert_eq!(outline(&pieces), expected);
+        assert_eq!(pieces[3].span.pages, 3072 * MIB / PAGE..4096 * MIB / PAGE);
+        assert_eq!(Report::of(&pieces).registration, Registration::Lazy);
+    }
+
+    #[test]
+    fn each_unsupported_configuration_is_eager_in_one_piece_and_says_why() {
+        let plain = Layout::plain(64 * MIB);
+        let backed = |attributes| Layout { attributes, ..plain.clone() };
+        let shared = backed(Attributes { shared: true, ..Attributes::default() });
+        let huge = backed(Attributes { hugepages: true, ..Attributes::default() });
+        let prefaulted = Options { prefaulted: true, ..lazy() };
+        let pinned = Options { pinned: only(0..u64::MAX), ..lazy() };
+        let accessed = Options { hypervisor_accessed: only(0..64 * MIB), ..lazy() };
+        for (layout, origin, options, can_retry, why) in [
+            (&plain, Origin::Snapshot, Options::default(), true, None),
+            (&plain, Origin::Snapshot, lazy(), false, Some(Eager::NoRetry)),
+            (&plain, Origin::Boot, lazy(), true, Some(Eager::Booted)),
+            (&plain, Origin::Snapshot, prefaulted, true, Some(Eager::Prefaulted)),
+            (&shared, Origin::Snapshot, lazy(), true, Some(Eager::Shared)),
+            (&huge, Origin::Snapshot, lazy(), true, Some(Eager::Pinned)),
+            (&plain, Origin::Snapshot, pinned, true, Some(Eager::Pinned)),
+            (&plain, Origin::Snapshot, accessed, true, Some(Eager::HypervisorAccess)),
+        ] {
+            let pieces = plan(layout, origin, &options, can_retry);
+            assert_eq!(outline(&pieces), [(0..64 * MIB, true, why.or(Some(Eager::AskedFor)))]);
+            assert_eq!(Report::of(&pieces), Report { fallback: why, ..Report::default() });
+        }
+    }
+
+    #[test]
+    fn named_ranges_are_cut_out_in_whole_pages() {
+        let options = Options {
+            hypervisor_accessed: only(8 * MIB + 1..8 * MIB + 2),
+            read_only: vec![MIB..4 * MIB - 1, 9 * MIB + 5..9 * MIB + 5],
+            ..lazy()
+        };
+        let expected = [
+            (0..MIB, true, Some(Eager::LowPrefix)),
+            (MIB..2 * MIB, false, Some(Eager::LowPrefix)),
+            (2 * MIB..4 * MIB, false, None),
+            (4 * MIB..8 * MIB, true, None),
+            (8 * MIB..8 * MIB + PAGE, true, Some(Eager::HypervisorAccess)),
+            (8 * MIB + PAGE..64 * MIB, true, None),
+        ];
+        let pieces = plan(&Layout::plain(64 * MIB), Origin::Snapshot, &options, true);
+        assert_eq!(outline(&pieces), expected);
+    }
+}

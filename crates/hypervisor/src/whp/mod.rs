@@ -1,0 +1,152 @@
+//! The Windows Hypervisor Platform back end, with WHP's local APICs and our IOAPIC.
+//!
+//! It compiles on every host, and only [`Whp::system`] needs Windows. `docs/windows.md` says what
+//! has run where.
+#![expect(non_upper_case_globals, reason = "matches on Microsoft's constants")]
+
+mod api;
+mod cpu_model;
+mod emulator;
+mod partition;
+mod state;
+mod vcpu;
+
+use std::sync::Arc;
+
+use ramet_memory::Ram;
+use ramet_snapshot::Sections;
+use windows_sys::Win32::System::Hypervisor::*;
+use windows_sys::core::HRESULT;
+
+pub use self::api::Api;
+use self::cpu_model::CpuModel;
+use self::partition::Partition;
+use self::state::Saved;
+pub use self::vcpu::WhpVcpu;
+use crate::lazy::{self, Origin, Registry, Report};
+use crate::{Error, Hypervisor, Msi, Platform, Result, Vm};
+
+/// Turns a call's result into one that says what WHP refused.
+fn check(action: &'static str, result: HRESULT) -> Result<()> {
+    if result >= 0 {
+        return Ok(());
+    }
+    Err(Error::Call { action, error: std::io::Error::other(format!("HRESULT {result:#010x}")) })
+}
+
+/// A buffer's size or an array's length, as the API takes it.
+fn narrow(size: usize) -> u32 {
+    size.try_into().expect("buffers are bounded by the size of a state file")
+}
+
+pub struct Whp {
+    api: Arc<dyn Api>,
+    host: CpuModel,
+}
+
+impl Whp {
+    /// This machine's hypervisor. A process can have one VM on it at a time.
+    #[cfg(windows)]
+    pub fn system() -> Result<Self> {
+        Self::new(Arc::new(api::System))
+    }
+
+    /// Fails if the hypervisor is absent, or lacks something that the back end needs.
+    pub fn new(api: Arc<dyn Api>) -> Result<Self> {
+        Ok(Self { host: CpuModel::of_host(&*api)?, api })
+    }
+}
+
+impl Hypervisor for Whp {
+    type Vm = WhpVm;
+
+    fn platform(&self) -> Result<Platform> {
+        Ok(self.host.platform())
+    }
+
+    fn create_vm(
+        &self,
+        ram: Arc<Ram>,
+        count: u8,
+        saved: Option<&Sections>,
+        options: &lazy::Options,
+    ) -> Result<(WhpVm, Vec<WhpVcpu>)> {
+        let model = saved.map_or(Ok(self.host.clone()), Sections::get)?;
+        let plan = lazy::plan(ram.layout(), Origin::of(saved), options, true);
+        let mut partition = Partition::create(self.api.clone(), ram)?;
+        model.apply(&partition, &self.host)?;
+        partition.set_up(count)?;
+        let registry = Arc::new(Registry::new(partition, &plan, count)?);
+        let vcpus = (0..count).map(|index| WhpVcpu::new(registry.clone(), index.into()));
+        let vcpus = vcpus.collect::<Result<_>>()?;
+        Ok((WhpVm { registry, model }, vcpus))
+    }
+}
+
+pub struct WhpVm {
+    registry: Arc<Registry<Partition>>,
+    model: CpuModel,
+}
+
+impl Vm for WhpVm {
+    type Vcpu = WhpVcpu;
+
+    fn interrupt(&self, message: Msi) -> Result<()> {
+        self.registry.mapper().request_interrupt(&interrupt_control(message)?)
+    }
+
+    fn save(&self, vcpus: &mut [&mut WhpVcpu], to: &mut Sections) -> Result<()> {
+        self.registry.check()?;
+        to.put(&Saved::take(self.registry.mapper(), narrow(vcpus.len()), &self.model)?);
+        to.put(&self.model);
+        Ok(())
+    }
+
+    fn restore(&self, vcpus: &mut [&mut WhpVcpu], from: &Sections) -> Result<()> {
+        from.get::<Saved>()?.load(self.registry.mapper(), narrow(vcpus.len()), &self.model)
+    }
+
+    /// WHP has no call that flushes a TLB, but no translation outlives its page's registration.
+    fn forget_translations(&self, _: &mut [&mut WhpVcpu]) -> Result<()> {
+        self.registry.start_over()
+    }
+
+    fn registration(&self) -> Report {
+        self.registry.report()
+    }
+}
+
+fn interrupt_control(Msi { address, data }: Msi) -> Result<WHV_INTERRUPT_CONTROL> {
+    // WHP numbers its interrupt types as the APIC does its delivery modes.
+    let kind = data >> 8 & 7;
+    let (WHvX64InterruptTypeFixed
+    | WHvX64InterruptTypeLowestPriority
+    | WHvX64InterruptTypeNmi
+    | WHvX64InterruptTypeInit) = kind.cast_signed()
+    else {
+        return Err(Error::Guest(format!("WHP has no interrupt delivery mode {kind}")));
+    };
+    let (logical, level) = (address >> 2 & 1, data >> 15 & 1);
+    Ok(WHV_INTERRUPT_CONTROL {
+        _bitfield: (kind | logical << 8 | level << 12).into(),
+        Destination: address >> 12 & 0xff,
+        Vector: data & 0xff,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_keeps_its_destination_mode_and_vector() {
+        let fields = |address, data| {
+            let control = interrupt_control(Msi { address, data }).ok()?;
+            Some((control._bitfield, control.Destination, control.Vector))
+        };
+        assert_eq!(fields(0xfee0_3000, 0x0021), Some((0, 3, 0x21)));
+        assert_eq!(fields(0xfeef_f004, 0x81fe), Some((0x1101, 0xff, 0xfe)));
+        assert_eq!(fields(0xfee0_0000, 0x0400), Some((4, 0, 0)));
+        assert_eq!(fields(0xfee0_0000, 0x0200), None, "an SMI");
+    }
+}
