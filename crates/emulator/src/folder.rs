@@ -1,0 +1,84 @@
+//! The files of an emulated host.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+
+use crate::{Error, Result, cannot};
+
+pub const SOCKET: &str = "socket";
+pub const PLAN: &str = "plan";
+pub const PID: &str = "pid";
+pub const DISK: &str = "disk.img";
+pub const INITRAMFS: &str = "initramfs";
+pub const CONSOLE: &str = "console.log";
+/// The stderr of the supervisor and of QEMU. It is locked for as long as either lives.
+const LOG: &str = "supervisor.log";
+const TAIL_LINES: usize = 15;
+
+#[derive(Clone, Copy)]
+pub struct Folder<'a>(pub &'a Path);
+
+impl Folder<'_> {
+    pub fn path(self, name: &str) -> PathBuf {
+        self.0.join(name)
+    }
+
+    pub fn create(self) -> Result<()> {
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(self.0)
+            .map_err(cannot("create", self.0))
+    }
+
+    /// The locked log, unless a host is starting, running or ending.
+    pub fn claim(self) -> Result<Option<File>> {
+        let path = self.path(LOG);
+        let log = File::options().append(true).create(true).open(&path);
+        let log = log.map_err(cannot("open", &path))?;
+        match log.try_lock() {
+            Ok(()) => Ok(Some(log)),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(cannot("lock", &path)(error)),
+        }
+    }
+
+    pub fn listen(self) -> Result<UnixListener> {
+        _ = fs::remove_file(self.path(SOCKET));
+        self.at_socket(UnixListener::bind).map_err(cannot("listen on", &self.path(SOCKET)))
+    }
+
+    /// None if nothing listens.
+    pub fn dial(self) -> Result<Option<UnixStream>> {
+        use io::ErrorKind::{ConnectionRefused, NotFound};
+        match self.at_socket(UnixStream::connect) {
+            Err(error) if matches!(error.kind(), ConnectionRefused | NotFound) => Ok(None),
+            other => other.map(Some).map_err(cannot("connect to", &self.path(SOCKET))),
+        }
+    }
+
+    /// A socket's address holds only 108 bytes, and the folder's path may be longer.
+    fn at_socket<T>(self, open: impl FnOnce(String) -> io::Result<T>) -> io::Result<T> {
+        let folder = File::open(self.0)?;
+        open(format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd()))
+    }
+
+    /// An error that ends with what the host last said.
+    pub fn failure(self, what: impl Into<String>) -> Error {
+        let tail = |name| {
+            let text = fs::read(self.path(name)).ok().filter(|text| !text.is_empty())?;
+            let text = String::from_utf8_lossy(&text);
+            let lines: Vec<_> = text.lines().collect();
+            let tail = lines[lines.len().saturating_sub(TAIL_LINES)..].join("\n");
+            Some(format!("\n{}:\n{}", self.path(name).display(), ramet_protocol::printable(&tail)))
+        };
+        Error::Host {
+            what: what.into(),
+            logs: [LOG, CONSOLE].into_iter().filter_map(tail).collect(),
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! How a child's life is tied to its parent's, or cut loose from it.
+#![allow(unsafe_code, reason = "set-up between fork and exec")]
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use rustix::io::Errno;
+use rustix::process::{self, Signal};
+
+/// The child gets its own session, and holds none of the caller's pipes open.
+pub fn detach(command: &mut Command) {
+    let set_up = || {
+        process::setsid()?;
+        // SAFETY: this only sets a flag on descriptors. Kernels that lack the call ignore it.
+        unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+        Ok(())
+    };
+    // SAFETY: the closure only makes system calls.
+    unsafe { command.pre_exec(set_up) };
+}
+
+/// The child is killed when the thread that spawns it ends.
+pub fn tether(command: &mut Command) {
+    let parent = process::getpid();
+    let set_up = move || {
+        process::set_parent_process_death_signal(Some(Signal::KILL))?;
+        if process::getppid() == Some(parent) { Ok(()) } else { Err(Errno::SRCH.into()) }
+    };
+    // SAFETY: the closure only makes system calls.
+    unsafe { command.pre_exec(set_up) };
+}
