@@ -11,16 +11,23 @@ mod linux;
 mod page_set;
 mod plan;
 mod ram;
+mod restore;
+#[cfg(windows)]
+mod windows;
 
 pub use gate::{DeviceAccess, Fallback, RestoreMode, gate};
 pub use layout::{Attributes, GROWTH_STEP, HOLE, Layout, LayoutError, Span, Zone};
 #[cfg(target_os = "linux")]
 use linux as sys;
 #[cfg(target_os = "linux")]
-pub use linux::{History, OnFailure, Restore, check_userfaultfd};
+pub use linux::check_userfaultfd;
 pub use page_set::PageSet;
 pub use plan::{COPY_BUDGET, Plan};
 pub use ram::{GuestMemory, Ram};
+pub use restore::{OnFailure, Restore};
+pub use sys::History;
+#[cfg(windows)]
+use windows as sys;
 
 pub type Result<T> = std::result::Result<T, Error>;
 

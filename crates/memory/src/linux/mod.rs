@@ -9,5 +9,4 @@ mod userfault;
 
 pub use history::History;
 pub(crate) use mapping::Mapping;
-pub use on_demand::{OnFailure, check_userfaultfd};
-pub use restore::Restore;
+pub use on_demand::check_userfaultfd;

@@ -7,12 +7,10 @@ use ramet_snapshot::{BATCH_PAGES, Chain, bytes_in};
 
 use super::Mapping;
 use super::userfault::Userfault;
-use crate::{Error, PageSet, Ram, Result, host};
+use crate::{Error, OnFailure, PageSet, Ram, Result, host};
 
 /// Pages supplied per fault. Larger clusters save faults, and copy more that is never used.
 const CLUSTER: u64 = 4;
-
-pub type OnFailure = Box<dyn FnOnce(Error) + Send>;
 
 /// Whether this user can restore in `ondemand` mode.
 pub fn check_userfaultfd() -> Result<()> {

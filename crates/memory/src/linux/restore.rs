@@ -6,22 +6,11 @@ use std::sync::{Arc, Mutex};
 use ramet_snapshot::{BATCH_PAGES, Chain, Source, bytes_in};
 use rustix::mm::Advice;
 
-use super::on_demand::{self, OnFailure};
+use super::on_demand;
 use super::{History, Mapping};
-use crate::{Error, Layout, Plan, Ram, RestoreMode, Result, host};
+use crate::{Error, Layout, OnFailure, Plan, Ram, Restore, RestoreMode, Result, host};
 
 const MAX_COPY_THREADS: usize = 8;
-
-pub struct Restore {
-    /// May be larger than what was captured. The rest is zero.
-    pub layout: Layout,
-    pub captured_pages: u64,
-    pub chain: Arc<Chain>,
-    /// For `Mmap`, the caller has asked [`crate::gate`].
-    pub mode: RestoreMode,
-    /// In `Copy` mode, also allocates the pages that are zero.
-    pub prefault: bool,
-}
 
 impl Restore {
     /// `on_failure` hears of a page that cannot be supplied later, and must end the VM.
@@ -41,18 +30,6 @@ impl Restore {
             on_demand::serve(&ram, chain.clone(), on_failure)?;
         }
         Ok((ram.clone(), History::with_origin(ram, plan.map(|plan| (chain, plan)))?))
-    }
-
-    fn check(&self) -> Result<()> {
-        self.layout.check()?;
-        let (layers, expected) =
-            (self.chain.layers(), self.captured_pages.min(self.layout.pages()));
-        match layers.iter().find(|layer| layer.pages() > expected) {
-            Some(layer) => {
-                Err(Error::WrongSize { name: layer.name().into(), found: layer.pages(), expected })
-            }
-            None => Ok(()),
-        }
     }
 }
 

@@ -1,0 +1,34 @@
+//! A request to make RAM from a snapshot. Each kind of host has its own way to run it.
+
+use std::sync::Arc;
+
+use ramet_snapshot::Chain;
+
+use crate::{Error, Layout, RestoreMode, Result};
+
+pub type OnFailure = Box<dyn FnOnce(Error) + Send>;
+
+pub struct Restore {
+    /// May be larger than what was captured. The rest is zero.
+    pub layout: Layout,
+    pub captured_pages: u64,
+    pub chain: Arc<Chain>,
+    /// For `Mmap`, the caller has asked [`crate::gate`].
+    pub mode: RestoreMode,
+    /// In `Copy` mode, also allocates the pages that are zero.
+    pub prefault: bool,
+}
+
+impl Restore {
+    pub(crate) fn check(&self) -> Result<()> {
+        self.layout.check()?;
+        let (layers, expected) =
+            (self.chain.layers(), self.captured_pages.min(self.layout.pages()));
+        match layers.iter().find(|layer| layer.pages() > expected) {
+            Some(layer) => {
+                Err(Error::WrongSize { name: layer.name().into(), found: layer.pages(), expected })
+            }
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! Makes RAM from a snapshot's layers.
+
+use std::sync::Arc;
+
+use ramet_snapshot::Source;
+
+use super::{History, Mapping, unsupported};
+use crate::{OnFailure, Ram, Restore, RestoreMode, Result};
+
+impl Restore {
+    /// Every page is supplied here or by the system, so `_on_failure` is never called. `prefault`
+    /// allocates nothing more than copying does: Windows commits all of RAM from the start.
+    pub fn run(self, _on_failure: OnFailure) -> Result<(Arc<Ram>, History)> {
+        self.check()?;
+        let Self { layout, chain, mode, .. } = self;
+        // A view starts on a multiple of 64 KiB, in the file and in memory. The base layer does,
+        // and the runs of the layers above it need not, so those are copied over it.
+        let base = match mode {
+            RestoreMode::Mmap => chain.layers().first().filter(|layer| layer.is_in_place()),
+            RestoreMode::Copy => None,
+            RestoreMode::OnDemand => return Err(unsupported("restore memory on demand")),
+        };
+        let mut mapping = Mapping::new(&layout, base)?;
+        for extent in chain.extents_above(base.is_some().into(), 0..layout.pages()) {
+            if extent.source != Source::Absent {
+                chain.read(extent.pages.start, mapping.bytes_mut(&extent.pages))?;
+            }
+        }
+        let ram = Arc::new(Ram::new(mapping, layout));
+        Ok((ram.clone(), History::new(ram)?))
+    }
+}

@@ -1,0 +1,164 @@
+//! `probe` on a machine in this process: boot it, talk to it, snapshot it and restore it.
+#![expect(unsafe_code, reason = "vouches that the guest is stopped while its RAM is captured")]
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver};
+use std::time::Duration;
+
+use anyhow::Result;
+use ramet_hypervisor::{Hypervisor, Vm, lazy};
+use ramet_memory::{History, Layout, Ram, Restore, RestoreMode};
+use ramet_probe::Probe;
+use ramet_snapshot::{Chain, Layer, LayerWriter, Placement, Sections};
+use ramet_vmm::machine::{Boot, Machine, Parts};
+use tempfile::NamedTempFile;
+
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// This host's own hypervisor.
+#[cfg(windows)]
+pub fn native() -> Result<ramet_hypervisor::whp::Whp> {
+    Ok(ramet_hypervisor::whp::Whp::system()?)
+}
+
+/// This host's own hypervisor.
+#[cfg(target_os = "linux")]
+pub fn native() -> Result<ramet_hypervisor::kvm::Kvm> {
+    use anyhow::Context;
+    use ramet_hypervisor::kvm::Kvm;
+    let device = File::options().read(true).write(true).open("/dev/kvm");
+    Ok(Kvm::new(device.context("cannot open /dev/kvm")?.into(), Kvm::host_has_two_level_paging()))
+}
+
+/// A machine as the stream of its COM1. It is made paused, and runs from its first command.
+pub struct Guest<V: Vm> {
+    pub machine: Machine<V>,
+    pub ram: Arc<Ram>,
+    history: History,
+    vcpus: u8,
+    parent: Vec<Arc<NamedTempFile>>,
+    bell: Receiver<()>,
+    output: VecDeque<u8>,
+}
+
+pub struct Snapshot {
+    pub layout: Layout,
+    pub state: Sections,
+    vcpus: u8,
+    layers: Vec<Arc<NamedTempFile>>,
+}
+
+fn parts(ram: &Arc<Ram>, vcpus: u8, registration: lazy::Options) -> (Parts, Receiver<()>) {
+    let (ring, bell) = mpsc::sync_channel(1);
+    let parts = Parts {
+        ram: ram.clone(),
+        vcpus,
+        registration,
+        bell: Arc::new(move || _ = ring.try_send(())),
+        #[cfg(target_os = "linux")]
+        disk: None,
+    };
+    (parts, bell)
+}
+
+pub fn boot<H: Hypervisor>(
+    hypervisor: &H,
+    layout: Layout,
+    vcpus: u8,
+) -> Result<Probe<Guest<H::Vm>>> {
+    let ram = Arc::new(Ram::blank(layout)?);
+    let (parts, bell) = parts(&ram, vcpus, lazy::Options::default());
+    let boot = Boot { kernel: ramet_probe::IMAGE, initrd: None, cmdline: "" };
+    let (machine, history) = (Machine::boot(hypervisor, parts, boot)?, History::new(ram.clone())?);
+    let (parent, output) = Default::default();
+    Ok(Probe::new(Guest { machine, ram, history, vcpus, parent, bell, output }))
+}
+
+impl Snapshot {
+    /// Maps the snapshot copy-on-write, with `added` more bytes of RAM.
+    pub fn restore<H: Hypervisor>(
+        &self,
+        hypervisor: &H,
+        added: u64,
+        registration: lazy::Options,
+    ) -> Result<Probe<Guest<H::Vm>>> {
+        let restore = Restore {
+            layout: self.layout.grown_to(self.layout.bytes() + added)?,
+            captured_pages: self.layout.pages(),
+            chain: Arc::new(open(&self.layers)?),
+            mode: RestoreMode::Mmap,
+            prefault: false,
+        };
+        let (ram, history) = restore.run(Box::new(|error| panic!("{error}")))?;
+        let (parts, bell) = parts(&ram, self.vcpus, registration);
+        let machine = Machine::restore(hypervisor, parts, &self.state)?;
+        let (vcpus, parent, output) = (self.vcpus, self.layers.clone(), VecDeque::new());
+        Ok(Probe::new(Guest { machine, ram, history, vcpus, parent, bell, output }))
+    }
+}
+
+fn open(layers: &[Arc<NamedTempFile>]) -> Result<Chain> {
+    let open = |path: &Path| Ok(Layer::open(File::open(path)?, path.display().to_string())?);
+    layers.iter().map(|file| open(file.path())).collect::<Result<_>>().map(Chain::new)
+}
+
+impl<V: Vm> Guest<V> {
+    /// Pauses the machine, and saves it as a layer over the snapshot that it came from.
+    pub fn snapshot(&mut self) -> Result<Snapshot> {
+        let (state, layout) = (self.machine.save()?, self.ram.layout().clone());
+        let mut scratch = BufWriter::new(tempfile::tempfile()?);
+        // SAFETY: saving has paused the vCPUs, and a bare machine's devices do not touch RAM.
+        unsafe { self.history.capture(false, &mut scratch) }?;
+        let mut scratch = scratch.into_inner()?;
+        scratch.rewind()?;
+
+        let file = NamedTempFile::new()?;
+        let placement = if self.parent.is_empty() { Placement::InPlace } else { Placement::Packed };
+        let mut layer = LayerWriter::new(file.reopen()?, layout.pages(), placement);
+        layer.add_changes(BufReader::new(scratch), &open(&self.parent)?)?;
+        layer.finish()?;
+        let layers = [self.parent.clone(), vec![Arc::new(file)]].concat();
+        Ok(Snapshot { layout, state, vcpus: self.vcpus, layers })
+    }
+
+    /// Lets the guest run until it has news.
+    fn wait(&self) -> io::Result<()> {
+        if let Some(why) = self.machine.board().stopped() {
+            return Err(io::Error::other(why.clone()));
+        }
+        self.machine.resume();
+        self.bell.recv_timeout(PATIENCE).map_err(|_| io::ErrorKind::TimedOut.into())
+    }
+}
+
+impl<V: Vm> Read for Guest<V> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            self.output.extend(self.machine.board().serial().take_output());
+            if !self.output.is_empty() {
+                return self.output.read(buffer);
+            }
+            self.wait()?;
+        }
+    }
+}
+
+impl<V: Vm> Write for Guest<V> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        loop {
+            let taken = self.machine.board().serial().send(bytes);
+            if taken > 0 || bytes.is_empty() {
+                return Ok(taken);
+            }
+            self.wait()?;
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
