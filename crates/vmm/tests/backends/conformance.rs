@@ -1,0 +1,282 @@
+//! What every back end must do alike, whether registration is eager or lazy.
+//!
+//! Each test runs `probe` on this host's hypervisor, and on Linux also on the WHP back end over the
+//! model. None has two VMs at once, which WHP does not allow in one process.
+
+use std::ops::Range;
+
+use ramet_hypervisor::lazy::{CHUNK, Eager, LOW_PREFIX, Options, Registration};
+use ramet_hypervisor::{Hypervisor, Vm};
+use ramet_memory::{GROWTH_STEP, HOLE, Layout};
+use ramet_probe::{PAGE_SIZE, Probe, address_of, expected_sum, page_at, page_bytes};
+use ramet_vmm::machine::Stop;
+use vm_memory::{Bytes, GuestAddress};
+
+use crate::rig::{self, Guest, Snapshot};
+use crate::{MIB, eventually, options};
+
+const SEED: u64 = 7;
+const RAM: u64 = 64 * MIB;
+const CHUNK_PAGES: u64 = CHUNK / PAGE_SIZE;
+pub const FILLED: Range<u64> = 0..16 * CHUNK_PAGES;
+
+macro_rules! on_every_back_end {
+    ($($test:ident),* $(,)?) => {
+        mod native {
+            static ONE_VM: std::sync::Mutex<()> = std::sync::Mutex::new(());
+            $(#[test]
+            fn $test() {
+                let _turn = ONE_VM.lock();
+                super::in_both_modes(&crate::rig::native().unwrap(), super::$test);
+            })*
+        }
+
+        #[cfg(target_os = "linux")]
+        mod whp_model {
+            $(#[test]
+            fn $test() {
+                let model = crate::model::Model::new();
+                super::in_both_modes(&model.hypervisor(), super::$test);
+                model.assert_all_released();
+            })*
+        }
+    };
+}
+
+on_every_back_end![
+    a_first_access_registers_its_chunk_and_later_ones_do_not,
+    vcpus_that_fault_together_register_each_chunk_once,
+    a_clones_writes_reach_neither_the_snapshot_nor_the_next_clone,
+    added_memory_is_zero_and_private_on_both_sides_of_the_hole,
+    an_expanded_clone_can_be_snapshotted_and_expanded_again,
+    the_host_reaches_memory_that_the_guest_has_not_touched,
+    a_write_to_read_only_memory_ends_the_vm_whether_or_not_it_was_read_first,
+    an_access_beside_ram_goes_to_the_bus_and_registers_nothing,
+    a_vm_ends_cleanly_untouched_touched_or_in_mid_fault,
+    timers_and_sse_registers_survive_generations_of_snapshots,
+    pausing_again_and_again_loses_no_write,
+    a_rewind_forgets_an_edited_page_table,
+    an_unsupported_configuration_is_eager_and_says_why,
+];
+
+struct Case<'a, H> {
+    hypervisor: &'a H,
+    registration: Registration,
+    /// Whether registration is to turn out lazy.
+    lazy: bool,
+    snapshot: &'a Snapshot,
+}
+
+/// A guest with four vCPUs, and a pattern in [`FILLED`].
+pub fn warm(hypervisor: &impl Hypervisor) -> Snapshot {
+    let layout = Layout { capacity: RAM + 32 * GROWTH_STEP, ..Layout::plain(RAM) };
+    let mut probe = rig::boot(hypervisor, layout, 4).unwrap();
+    assert_eq!(probe.info().unwrap().cpus, 4);
+    probe.fill(FILLED, SEED).unwrap();
+    probe.stream().snapshot().unwrap()
+}
+
+fn in_both_modes<H: Hypervisor>(hypervisor: &H, test: fn(&Case<H>)) {
+    let snapshot = &warm(hypervisor);
+    let can_retry = hypervisor.platform().unwrap().hypervisor == "whp";
+    for registration in [Registration::Eager, Registration::Lazy] {
+        println!("with {registration:?} registration");
+        let lazy = can_retry && registration == Registration::Lazy;
+        test(&Case { hypervisor, registration, lazy, snapshot });
+    }
+}
+
+impl<H: Hypervisor> Case<'_, H> {
+    fn start(&self) -> Probe<Guest<H::Vm>> {
+        self.start_from(self.snapshot, 0)
+    }
+
+    fn start_from(&self, snapshot: &Snapshot, added: u64) -> Probe<Guest<H::Vm>> {
+        snapshot.restore(self.hypervisor, added, options(self.registration)).unwrap()
+    }
+
+    #[track_caller]
+    fn assert_chunks_touched(&self, probe: &mut Probe<Guest<H::Vm>>, chunks: u64) {
+        let deferred = probe.stream().machine.registration().deferred;
+        let expected = if self.lazy { chunks } else { 0 };
+        assert_eq!((deferred.count, deferred.bytes), (expected, expected * CHUNK));
+    }
+}
+
+fn page(address: u64) -> u64 {
+    page_at(address).unwrap()
+}
+
+fn host_read(guest: &Guest<impl Vm>, addresses: Range<u64>) -> Vec<u8> {
+    let mut bytes = vec![0; usize::try_from(addresses.end - addresses.start).unwrap()];
+    guest.ram.guest().read_slice(&mut bytes, GuestAddress(addresses.start)).unwrap();
+    bytes
+}
+
+fn a_first_access_registers_its_chunk_and_later_ones_do_not(case: &Case<impl Hypervisor>) {
+    let mut probe = case.start();
+    probe.ping().unwrap();
+    let before_resume = probe.stream().machine.registration().before_resume;
+    assert_eq!(before_resume.bytes, if case.lazy { LOW_PREFIX } else { RAM });
+    case.assert_chunks_touched(&mut probe, 0);
+    for page in [5, 5, CHUNK_PAGES - 1] {
+        assert_eq!(probe.peek(page).unwrap(), Some(SEED));
+        case.assert_chunks_touched(&mut probe, 1);
+    }
+    probe.poke(CHUNK_PAGES, 9).unwrap();
+    assert_eq!(probe.peek(CHUNK_PAGES).unwrap(), Some(9));
+    case.assert_chunks_touched(&mut probe, 2);
+}
+
+fn vcpus_that_fault_together_register_each_chunk_once(case: &Case<impl Hypervisor>) {
+    let mut probe = case.start();
+    assert_eq!(probe.check(FILLED, SEED).unwrap(), 0);
+    case.assert_chunks_touched(&mut probe, 16);
+    let blank = FILLED.end..FILLED.end + 8 * CHUNK_PAGES;
+    probe.fill(blank.clone(), 3).unwrap();
+    assert_eq!(probe.check(blank, 3).unwrap(), 0);
+    case.assert_chunks_touched(&mut probe, 24);
+}
+
+fn a_clones_writes_reach_neither_the_snapshot_nor_the_next_clone(case: &Case<impl Hypervisor>) {
+    let (all, written) = (0..page(RAM), 700..FILLED.end + 700);
+    let saved = |page| if FILLED.contains(&page) { SEED } else { 0 };
+    let mut first = case.start();
+    first.fill(written.clone(), 9).unwrap();
+    let own = all.clone().map(|page| (page, if written.contains(&page) { 9 } else { saved(page) }));
+    assert_eq!(first.sum(all.clone()).unwrap(), expected_sum(own));
+    drop(first);
+    let pristine = expected_sum(all.clone().map(|page| (page, saved(page))));
+    assert_eq!(case.start().sum(all).unwrap(), pristine);
+}
+
+fn added_memory_is_zero_and_private_on_both_sides_of_the_hole(case: &Case<impl Hypervisor>) {
+    let around = page(HOLE.end) - CHUNK_PAGES..page(HOLE.end) + CHUNK_PAGES;
+    for seed in [1, 2] {
+        let mut probe = case.start_from(case.snapshot, 32 * GROWTH_STEP);
+        assert_eq!(probe.check(around.clone(), 0).unwrap(), 0);
+        probe.fill(around.clone(), seed).unwrap();
+        assert_eq!(probe.check(around.clone(), seed).unwrap(), 0);
+        case.assert_chunks_touched(&mut probe, 2);
+        assert_eq!(probe.peek(0).unwrap(), Some(SEED));
+    }
+}
+
+fn an_expanded_clone_can_be_snapshotted_and_expanded_again(case: &Case<impl Hypervisor>) {
+    let (first_step, second_step) = (page(GROWTH_STEP), page(2 * GROWTH_STEP));
+    let mut probe = case.start_from(case.snapshot, GROWTH_STEP);
+    probe.poke(first_step + 3, 4).unwrap();
+    probe.poke(1, 0).unwrap();
+    let child = probe.stream().snapshot().unwrap();
+    drop(probe);
+    let mut probe = case.start_from(&child, GROWTH_STEP);
+    let seeds = [0, 1, first_step + 3, second_step].map(|page| probe.peek(page).unwrap());
+    assert_eq!(seeds, [SEED, 0, 4, 0].map(Some));
+    assert_eq!(probe.check(FILLED, SEED).unwrap(), 1);
+}
+
+fn the_host_reaches_memory_that_the_guest_has_not_touched(case: &Case<impl Hypervisor>) {
+    let (mut probe, page) = (case.start(), 3 * CHUNK_PAGES);
+    let address = address_of(page);
+    assert_eq!(host_read(probe.stream(), address..address + PAGE_SIZE), page_bytes(page, SEED));
+    probe.stream().ram.guest().write_slice(&page_bytes(page, 8), GuestAddress(address)).unwrap();
+    case.assert_chunks_touched(&mut probe, 0);
+    assert_eq!(probe.peek(page).unwrap(), Some(8));
+}
+
+fn a_write_to_read_only_memory_ends_the_vm_whether_or_not_it_was_read_first(
+    case: &Case<impl Hypervisor>,
+) {
+    let protected = address_of(100)..address_of(101);
+    for read_first in [false, true] {
+        let options = Options { read_only: vec![protected.clone()], ..options(case.registration) };
+        let mut probe = case.snapshot.restore(case.hypervisor, 0, options).unwrap();
+        [99, 101].into_iter().for_each(|neighbour| probe.poke(neighbour, 9).unwrap());
+        if read_first {
+            assert_eq!(probe.peek(100).unwrap(), Some(SEED));
+        }
+        probe.poke(100, 9).unwrap_err();
+        let why = format!("the guest wrote to read-only memory at {:#x}", protected.start);
+        assert_eq!(probe.stream().machine.board().stopped(), Some(&Stop::Failed(why)));
+        assert_eq!(host_read(probe.stream(), protected.clone()), page_bytes(100, SEED));
+    }
+}
+
+fn an_access_beside_ram_goes_to_the_bus_and_registers_nothing(case: &Case<impl Hypervisor>) {
+    let mut probe = case.start();
+    probe.poke(page(RAM), 9).unwrap();
+    probe.map_window(page(RAM)).unwrap();
+    assert_eq!(probe.read_window().unwrap(), u64::MAX, "no device answers there");
+    case.assert_chunks_touched(&mut probe, 0);
+}
+
+fn a_vm_ends_cleanly_untouched_touched_or_in_mid_fault(case: &Case<impl Hypervisor>) {
+    let memory = |mut probe: Probe<Guest<_>>| std::sync::Arc::downgrade(&probe.stream().ram);
+    assert!(memory(case.start()).upgrade().is_none());
+    for _ in 0..5 {
+        let mut probe = case.start();
+        assert_eq!(probe.peek(FILLED.end - 1).unwrap(), Some(SEED));
+        probe.scribble(0..page(RAM)).unwrap();
+        assert!(memory(probe).upgrade().is_none());
+    }
+}
+
+fn timers_and_sse_registers_survive_generations_of_snapshots(case: &Case<impl Hypervisor>) {
+    let mut probe = case.start();
+    probe.watch_sse(5).unwrap();
+    probe.timers(2_000_000).unwrap();
+    for _ in 0..5 {
+        let snapshot = probe.stream().snapshot().unwrap();
+        drop(probe);
+        probe = case.start_from(&snapshot, 0);
+        let before = probe.ticks().unwrap();
+        eventually("every vCPU's timer fired twice more", || {
+            probe.ticks().unwrap().iter().zip(&before).all(|(now, before)| *now > before + 1)
+        });
+    }
+    let status = probe.status().unwrap();
+    assert!(status.sse_checks > 0);
+    assert_eq!((status.sse_errors, status.tsc_reversals), (0, 0));
+}
+
+fn pausing_again_and_again_loses_no_write(case: &Case<impl Hypervisor>) {
+    let mut probe = case.start();
+    probe.scribble(FILLED).unwrap();
+    for _ in 0..200 {
+        probe.stream().machine.pause();
+        probe.stream().machine.resume();
+        std::thread::yield_now();
+    }
+    eventually("the writers had checked their pages", || {
+        probe.status().unwrap().scribbled > 4 * FILLED.end
+    });
+    assert_eq!(probe.status().unwrap().scribble_errors, 0);
+}
+
+fn a_rewind_forgets_an_edited_page_table(case: &Case<impl Hypervisor>) {
+    let mut probe = case.start();
+    let low = host_read(probe.stream(), 0..LOW_PREFIX);
+    for _ in 0..3 {
+        assert_eq!(probe.read_window().unwrap(), SEED);
+        probe.map_window(FILLED.end).unwrap();
+        assert_eq!(probe.read_window().unwrap(), 0);
+        let guest = probe.stream();
+        guest.machine.pause();
+        guest.ram.guest().write_slice(&low, GuestAddress(0)).unwrap();
+        guest.machine.rewind(&case.snapshot.state).unwrap();
+    }
+}
+
+fn an_unsupported_configuration_is_eager_and_says_why(case: &Case<impl Hypervisor>) {
+    let options = Options { prefaulted: true, ..options(case.registration) };
+    let mut probe = case.snapshot.restore(case.hypervisor, 0, options).unwrap();
+    assert_eq!(probe.check(FILLED, SEED).unwrap(), 0);
+    let why = match case.registration {
+        Registration::Eager => None,
+        Registration::Lazy if case.lazy => Some(Eager::Prefaulted),
+        Registration::Lazy => Some(Eager::NoRetry),
+    };
+    let report = probe.stream().machine.registration();
+    assert_eq!((report.registration, report.fallback), (Registration::Eager, why));
+    assert_eq!((report.before_resume.bytes, report.deferred.count), (RAM, 0));
+}

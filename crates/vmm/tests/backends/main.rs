@@ -1,0 +1,30 @@
+//! One suite for every hypervisor back end, and the WHP back end against a model of its API.
+
+mod conformance;
+#[cfg(target_os = "linux")]
+mod model;
+#[path = "../../examples/registration/rig.rs"]
+mod rig;
+#[cfg(target_os = "linux")]
+mod whp_exits;
+#[cfg(target_os = "linux")]
+mod whp_failures;
+
+use std::time::{Duration, Instant};
+
+use ramet_hypervisor::lazy::{Options, Registration};
+
+const MIB: u64 = 1 << 20;
+
+fn options(registration: Registration) -> Options {
+    Options { registration, ..Options::default() }
+}
+
+/// The deadline only turns a hang into a failure.
+fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(120);
+    while !holds() {
+        assert!(Instant::now() < deadline, "it never happened that {what}");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
