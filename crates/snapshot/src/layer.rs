@@ -102,6 +102,11 @@ impl Layer {
         self.footer.slots.get()
     }
 
+    /// Whether it lists no page at all.
+    pub fn is_empty(&self) -> bool {
+        self.runs.is_empty()
+    }
+
     /// How many pages have data in the file.
     pub fn stored_pages(&self) -> u64 {
         self.stored().map(|run| u64::from(run.count.get())).sum()

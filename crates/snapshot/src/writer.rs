@@ -43,10 +43,6 @@ impl LayerWriter {
         Self { file, placement, pages, runs, hasher: blake3::Hasher::new(), pending, pending_at: 0 }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.runs.is_empty()
-    }
-
     /// Adds those pages of a stream that differ from `parent`.
     pub fn add_changes(&mut self, stream: impl Read, parent: &Chain) -> Result<()> {
         let mut stream = PageReader::new(stream, self.pages);

@@ -158,7 +158,8 @@ impl Vmm {
         self.set_running(false);
         let state = self.write_out(&capture, published);
         self.paused = true;
-        if !was_paused && !(capture.stay_paused && state.is_ok()) {
+        let stay_paused = was_paused || capture.stay_paused && state.is_ok();
+        if !stay_paused {
             self.resume()?;
         }
         Ok(Captured { state: state?, pause: started.elapsed() })

@@ -1,0 +1,47 @@
+//! `ramet boot`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use ramet_manager::{Guest, Name, Ramet};
+
+use crate::flags::{GrantFlags, ShapeFlags};
+use crate::output;
+
+#[derive(clap::Args)]
+pub struct Boot {
+    name: Name,
+    /// The image, such as `builtin`
+    #[arg(required_unless_present = "bare")]
+    image: Option<String>,
+    /// Boot any PVH kernel, with COM1 and no agent or disk
+    #[arg(long, requires = "kernel", conflicts_with_all = ["image", "disk"])]
+    bare: bool,
+    /// An ELF file or a bzImage [default: the distribution's]
+    #[arg(long, value_name = "FILE")]
+    kernel: Option<PathBuf>,
+    /// The initial RAM disk of a bare VM
+    #[arg(long, value_name = "FILE", conflicts_with = "image")]
+    initrd: Option<PathBuf>,
+    /// The kernel command line of a bare VM
+    #[arg(long, value_name = "TEXT", conflicts_with = "image")]
+    cmdline: Option<String>,
+    #[command(flatten)]
+    shape: ShapeFlags,
+    #[command(flatten)]
+    grants: GrantFlags,
+}
+
+impl Boot {
+    pub fn run(self, ramet: &Ramet) -> Result<()> {
+        let Self { name, image, kernel, initrd, cmdline, shape, grants, .. } = self;
+        let guest = match image {
+            Some(image) => Guest::Linux { image, kernel },
+            None => {
+                let kernel = kernel.expect("--bare requires --kernel");
+                Guest::Bare { kernel, initrd, cmdline: cmdline.unwrap_or_default() }
+            }
+        };
+        output::started(&[ramet.boot(&name, &guest, &shape.into(), grants.into())?])
+    }
+}

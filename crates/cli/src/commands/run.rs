@@ -1,0 +1,112 @@
+//! `ramet run` and `ramet exec`.
+
+use std::ffi::OsString;
+
+use anyhow::{Result, bail};
+use ramet_manager::{
+    ErrorKind, Event, Name, Process, Program, Ramet, RestoreOptions, Session as Joined, Shape,
+};
+
+use crate::flags::{ExecFlags, RestoreFlags};
+use crate::output;
+use crate::session::Session;
+
+#[derive(clap::Args)]
+pub struct Run {
+    #[command(flatten)]
+    exec: ExecFlags,
+    /// With an image: the vCPUs of its template [default: 1]
+    #[arg(long, value_name = "N")]
+    cpus: Option<u8>,
+    /// A snapshot or, if none has this name, an image
+    #[arg(value_name = "IMAGE|SNAPSHOT")]
+    source: String,
+    /// The command [default: the image's]
+    #[arg(last = true, value_name = "CMD")]
+    argv: Vec<OsString>,
+    #[command(flatten)]
+    restore: RestoreFlags,
+}
+
+impl Run {
+    pub fn run(self, ramet: &Ramet) -> Result<u8> {
+        let (options, has_command) = (RestoreOptions::from(self.restore), !self.argv.is_empty());
+        let command =
+            ramet_manager::Exec { program: Program::Entrypoint, ..self.exec.command(self.argv) };
+        let (stdin, timeout) = (self.exec.interactive, command.timeout);
+        let start = |snapshot: &Name, options| {
+            ramet.run(snapshot, options, command.clone(), stdin || self.exec.tty)
+        };
+
+        let snapshot = self.source.parse::<Name>().ok();
+        if self.cpus.is_some() && snapshot.iter().any(|name| ramet.inspect_snapshot(name).is_ok()) {
+            bail!(
+                "{} is a snapshot, whose vCPUs were fixed at boot; leave out --cpus",
+                self.source
+            );
+        }
+        let run = match snapshot.map(|name| start(&name, options.clone())) {
+            Some(outcome)
+                if !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound) =>
+            {
+                outcome?
+            }
+            _ => {
+                let shape = Shape { cpus: self.cpus, memory: options.memory, ..Default::default() };
+                start(&ramet.template(&self.source, &shape)?, options)?
+            }
+        };
+
+        output::warn_of_fallback(&run.info);
+        let resize = self.exec.tty.then(|| (ramet.clone(), run.info.name));
+        let session = Session::begin(Some(run.vm), resize)?;
+        match run.session {
+            Joined::Process(process) => session.command(process, stdin, self.exec.tty),
+            Joined::Console(_) if has_command || timeout.is_some() => {
+                bail!(
+                    "{} is bare, and runs no commands; leave out the command and --timeout",
+                    self.source
+                )
+            }
+            Joined::Console(console) => session.console(console),
+        }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Exec {
+    #[command(flatten)]
+    exec: ExecFlags,
+    /// Leave the command running, in clones too, and print its process id
+    #[arg(short, long, conflicts_with_all = ["interactive", "tty"])]
+    detach: bool,
+    vm: Name,
+    #[arg(last = true, required = true, value_name = "CMD")]
+    argv: Vec<OsString>,
+}
+
+impl Exec {
+    pub fn run(self, ramet: &Ramet) -> Result<u8> {
+        let command = ramet_manager::Exec { detach: self.detach, ..self.exec.command(self.argv) };
+        let mut process = ramet.exec(&self.vm, command)?;
+        if !self.detach {
+            return attend(process, &self.exec, Some((ramet.clone(), self.vm)));
+        }
+        match process.next_event()? {
+            Event::Started { pid } => output::line(pid).map(|()| 0),
+            Event::Ended(exit) => {
+                exit.complaint().into_iter().for_each(output::note);
+                Ok(exit.code())
+            }
+            _ => bail!("the guest's agent did not say that the command had started"),
+        }
+    }
+}
+
+/// Stays with a command until it ends, and returns its exit code.
+pub fn attend(process: Process, flags: &ExecFlags, vm: Option<(Ramet, Name)>) -> Result<u8> {
+    if !flags.interactive && !flags.tty {
+        drop(process.stdin()?);
+    }
+    Session::begin(None, vm.filter(|_| flags.tty))?.command(process, flags.interactive, flags.tty)
+}

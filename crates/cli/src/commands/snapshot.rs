@@ -1,0 +1,99 @@
+//! `ramet snapshot`.
+
+use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use ramet_manager::{Name, Ramet};
+
+use super::{each, survey};
+use crate::output;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Snapshot a VM, which keeps running
+    Save {
+        vm: Name,
+        name: Name,
+        /// Take the place of a snapshot with this name. Its clones are not harmed
+        #[arg(long)]
+        replace: bool,
+    },
+    /// List snapshots
+    Ls(survey::Format),
+    /// Describe a snapshot, as JSON
+    Inspect { name: Name },
+    /// Check every page of snapshots
+    Verify {
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<Name>,
+    },
+    /// Remove snapshots. Their clones and children are not harmed
+    Rm {
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<Name>,
+    },
+    /// Write a snapshot as one compressed archive
+    Export {
+        name: Name,
+        /// Where to, or - for stdout
+        #[arg(default_value = "-")]
+        file: PathBuf,
+    },
+    /// Make a snapshot from an archive
+    Import {
+        name: Name,
+        /// Where from, or - for stdin
+        #[arg(default_value = "-")]
+        file: PathBuf,
+        /// Take the place of a snapshot with this name
+        #[arg(long)]
+        replace: bool,
+    },
+}
+
+impl Command {
+    pub fn run(self, ramet: &Ramet) -> Result<u8> {
+        match self {
+            Self::Verify { names } => return each(ramet, &names, Ramet::verify_snapshot),
+            Self::Rm { names } => return each(ramet, &names, Ramet::remove_snapshot),
+            Self::Save { vm, name, replace } => output::line(ramet.save(&vm, &name, replace)?.name),
+            Self::Ls(format) => survey::snapshots(ramet, format),
+            Self::Inspect { name } => output::json(&ramet.inspect_snapshot(&name)?),
+            Self::Export { name, file } => export(ramet, &name, &file),
+            Self::Import { name, file, replace } => {
+                let mut input: Box<dyn io::Read> = match file == Path::new("-") {
+                    true if io::stdin().is_terminal() => bail!("name the archive, or pipe it in"),
+                    true => Box::new(io::stdin()),
+                    false => Box::new(
+                        std::fs::File::open(&file)
+                            .with_context(|| format!("cannot open {}", file.display()))?,
+                    ),
+                };
+                output::line(ramet.import(&name, replace, &mut input)?.name)
+            }
+        }
+        .map(|()| 0)
+    }
+}
+
+/// A file appears whole or not at all, and only its owner can read the guest's secrets in it.
+fn export(ramet: &Ramet, name: &Name, file: &Path) -> Result<()> {
+    let cannot = || format!("cannot write {}", file.display());
+    if file == Path::new("-") {
+        if io::stdout().is_terminal() {
+            bail!("name a file for the archive, or pipe it out");
+        }
+        return Ok(ramet.export(name, &mut io::stdout())?);
+    }
+    // A pipe or a device is written to, and not replaced.
+    if file.metadata().is_ok_and(|found| !found.is_file()) {
+        return Ok(ramet.export(name, &mut std::fs::File::create(file).with_context(cannot)?)?);
+    }
+    let file = file.canonicalize().or_else(|_| std::path::absolute(file))?;
+    let mut partial =
+        tempfile::NamedTempFile::new_in(file.parent().unwrap_or(&file)).with_context(cannot)?;
+    ramet.export(name, &mut partial)?;
+    partial.as_file().sync_all().with_context(cannot)?;
+    partial.persist(&file).map(drop).with_context(cannot)
+}

@@ -1,0 +1,43 @@
+//! The `ramet` command: arguments in, output and an exit code out.
+
+mod commands;
+mod flags;
+mod output;
+mod roles;
+mod session;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use ramet_manager::{Config, Ramet};
+
+/// As in Docker, this status is Ramet's own failure, and never a command's.
+const FAILURE: u8 = 125;
+
+/// Warm a Linux microVM once, and start copy-on-write clones of it in milliseconds.
+#[derive(Parser)]
+#[command(name = "ramet", version, after_help = "Start with `ramet demo`.")]
+struct Cli {
+    #[command(subcommand)]
+    command: commands::Command,
+}
+
+fn main() -> ExitCode {
+    let outcome = roles::play().unwrap_or_else(|| match Cli::try_parse() {
+        Ok(cli) => cli.command.run(),
+        Err(usage) => {
+            _ = usage.print();
+            Ok(if usage.use_stderr() { FAILURE } else { 0 })
+        }
+    });
+    ExitCode::from(outcome.unwrap_or_else(|error| output::report(&error)))
+}
+
+fn open(mut config: Config) -> anyhow::Result<Ramet> {
+    #[expect(unsafe_code, reason = "the one promise that this binary makes to the library")]
+    // SAFETY: every command starts its VMs before it starts a thread that outlives a step.
+    unsafe {
+        config.allow_fork();
+    }
+    Ok(Ramet::with_progress(config, output::progress())?)
+}

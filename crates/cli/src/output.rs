@@ -1,0 +1,83 @@
+//! Results on stdout. Errors, warnings and progress on stderr.
+
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+use std::sync::Mutex;
+use std::time::Duration;
+
+use anyhow::Result;
+use indicatif::{ProgressBar, ProgressStyle};
+use ramet_manager::{Progress, VmInfo};
+
+/// Prints an error, and returns the exit code for it.
+pub fn report(error: &anyhow::Error) -> u8 {
+    // As for any program whose reader has gone, there is nothing to say.
+    if error
+        .downcast_ref::<io::Error>()
+        .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+    {
+        return 141;
+    }
+    note(format_args!("{error:#}"));
+    crate::FAILURE
+}
+
+pub fn note(message: impl Display) {
+    _ = writeln!(io::stderr(), "ramet: {message}");
+}
+
+pub fn line(text: impl Display) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{text}")?)
+}
+
+pub fn json(value: &impl serde::Serialize) -> Result<()> {
+    line(serde_json::to_string_pretty(value)?)
+}
+
+/// The cells of `header` and of each row are separated by tabs.
+pub fn table(header: &str, rows: impl IntoIterator<Item = String>) -> Result<()> {
+    let mut table = tabwriter::TabWriter::new(io::stdout());
+    [header.into()].into_iter().chain(rows).try_for_each(|row| writeln!(table, "{row}"))?;
+    Ok(table.flush()?)
+}
+
+/// Prints the names of new VMs, and what they were not granted.
+pub fn started(vms: &[VmInfo]) -> Result<()> {
+    vms.first().into_iter().for_each(warn_of_fallback);
+    vms.iter().try_for_each(|vm| line(&vm.name))
+}
+
+pub fn warn_of_fallback(vm: &VmInfo) {
+    if let Some(restore) = &vm.restore
+        && let Some(reason) = &restore.fallback
+    {
+        note(format_args!("restored by {}, not {}: {reason}", restore.mode, restore.requested));
+    }
+}
+
+pub fn size(bytes: u64) -> impl Display {
+    bytesize::ByteSize(bytes).display().iec()
+}
+
+pub fn micros(micros: u64) -> String {
+    format!("{:.1?}", Duration::from_micros(micros))
+}
+
+/// A spinner, on a terminal. Its thread has ended by the time that a step has.
+pub fn progress() -> Progress {
+    let shown = Mutex::new(None::<ProgressBar>);
+    Progress::new(move |step| {
+        let mut shown = shown.lock().expect("no holder panics");
+        if let Some(bar) = shown.take() {
+            bar.disable_steady_tick();
+            bar.finish_and_clear();
+        }
+        if let Some(step) = step.filter(|_| io::stderr().is_terminal()) {
+            let style = ProgressStyle::with_template("{spinner} {msg} {elapsed:.dim}");
+            let bar = ProgressBar::new_spinner().with_style(style.expect("the template is valid"));
+            shown
+                .insert(bar.with_message(step.to_owned()))
+                .enable_steady_tick(Duration::from_millis(100));
+        }
+    })
+}

@@ -1,0 +1,25 @@
+//! Linux guests, through the real binary: on hardware KVM, or else in the emulated host.
+
+mod commands;
+#[path = "../common/mod.rs"]
+mod common;
+
+use std::sync::LazyLock;
+
+use common::{Home, Vm};
+
+/// A snapshot of `builtin` with two vCPUs, room to grow, and `warm` in `/state`.
+fn warm() -> &'static str {
+    static NAME: LazyLock<String> = LazyLock::new(|| {
+        let capacity = common::scaled("1G", "16G");
+        let line = format!("boot base builtin --cpus 2 --memory 256M --max-memory {capacity}");
+        let base = Home::linux().start_one(&line);
+        base.sh("echo warm > /state");
+        base.save()
+    });
+    &NAME
+}
+
+fn warm_clone() -> Vm<'static> {
+    Home::linux().start_one(&format!("clone {}", warm()))
+}

@@ -1,0 +1,137 @@
+//! Gets together what a VM boots from, and hands it to the host.
+
+use std::io::Read;
+use std::path::Path;
+
+use ramet_guest::Stock;
+
+use crate::error::Context;
+use crate::image::Image;
+use crate::local::{BootFiles, Linux, NewVm, Spec};
+use crate::{Config, Error, Grants, Guest, HostKind, Name, Progress, Ramet, Result, Shape, VmInfo};
+
+const MAX_BOOT_FILE: u64 = 1 << 30;
+
+/// A panic ends the VM, and so does a reboot. There is no PCI bus and no PIT. Hot-plugged memory
+/// comes online by itself, and virtio needs no bounce buffers.
+const COMMAND_LINE: &str = "console=ttyS0 quiet panic=-1 reboot=t pci=off no_timer_check \
+    memhp_default_state=online swiotlb=noforce nowatchdog audit=0 cryptomgr.notests";
+
+impl Ramet {
+    /// Boots a new VM. For Linux, this returns once commands can run.
+    pub fn boot(
+        &self,
+        name: &Name,
+        guest: &Guest,
+        shape: &Shape,
+        grants: Grants,
+    ) -> Result<VmInfo> {
+        let (vcpus, layout) = (shape.vcpus()?, shape.layout()?);
+        grants.cpu.policy(vcpus)?;
+        let new = match guest {
+            Guest::Bare { kernel, initrd, cmdline } => {
+                let kernel = self.store_kernel(kernel)?;
+                let initrd = initrd.as_deref().map(|path| self.store(&read(path)?)).transpose()?;
+                let boot = BootFiles { kernel, initrd, cmdline: cmdline.clone(), stock: false };
+                let spec = Spec { vcpus, layout, boot, linux: None };
+                NewVm { name: name.clone(), spec, disk: None, grants }
+            }
+            Guest::Linux { image, kernel } => {
+                let kernel = kernel.as_deref().map(|path| self.store_kernel(path)).transpose()?;
+                let mut new = self.linux_vm(name.clone(), &self.image(image)?, shape, kernel)?;
+                new.grants = grants;
+                new
+            }
+        };
+        let _step = self.progress().step("booting");
+        self.host().boot(new)
+    }
+
+    /// Boots a stopped VM from its disk. `grants` replace those that it had.
+    pub fn start(&self, vm: &Name, grants: Grants) -> Result<VmInfo> {
+        let stock = self.host().boots_stock_kernel(vm.clone())?;
+        let stock = stock.then(|| self.linux_boot_files(None)).transpose()?;
+        let _step = self.progress().step("booting");
+        self.host().start(vm.clone(), stock, grants)
+    }
+
+    pub(crate) fn linux_vm(
+        &self,
+        name: Name,
+        image: &Image,
+        shape: &Shape,
+        kernel: Option<Name>,
+    ) -> Result<NewVm> {
+        let pages = image.disk_pages(shape.disk)?;
+        let boot = self.linux_boot_files(kernel)?;
+        let disk = self.image_disk(image, pages, &boot)?;
+        Self::linux_vm_on(name, disk, image.linux(pages), shape, boot)
+    }
+
+    pub(crate) fn linux_vm_on(
+        name: Name,
+        disk: Name,
+        linux: Linux,
+        shape: &Shape,
+        boot: BootFiles,
+    ) -> Result<NewVm> {
+        let spec =
+            Spec { vcpus: shape.vcpus()?, layout: shape.layout()?, boot, linux: Some(linux) };
+        Ok(NewVm { name, spec, disk: Some(disk), grants: Grants::default() })
+    }
+
+    pub(crate) fn stock(&self) -> Result<Stock> {
+        stock(self.config(), self.progress())
+    }
+
+    fn linux_boot_files(&self, kernel: Option<Name>) -> Result<BootFiles> {
+        if kernel.is_none() && self.config().host == HostKind::Native {
+            crate::local::check_linux_guests()?;
+        }
+        let stock = self.stock()?;
+        let part = |kind: &str, bytes: &dyn Fn() -> Result<Vec<u8>>| {
+            self.store_as(Name::internal(kind, stock.id()), bytes)
+        };
+        Ok(BootFiles {
+            stock: kernel.is_none(),
+            kernel: kernel.map_or_else(|| part("kernel", &|| read(&stock.kernel())), Ok)?,
+            initrd: Some(part("initrd", &|| stock.initramfs().map_err(Error::failed))?),
+            cmdline: COMMAND_LINE.into(),
+        })
+    }
+
+    fn store_kernel(&self, path: &Path) -> Result<Name> {
+        let elf = ramet_guest::unpack_kernel(read(path)?);
+        self.store(&elf.map_err(|why| Error::invalid(format_args!("{}: {why}", path.display())))?)
+    }
+
+    fn store(&self, bytes: &[u8]) -> Result<Name> {
+        self.store_as(Name::internal("file", blake3::hash(bytes)), &|| Ok(bytes.into()))
+    }
+
+    fn store_as(&self, name: Name, bytes: &dyn Fn() -> Result<Vec<u8>>) -> Result<Name> {
+        if !self.host().has_blob(name.clone())? {
+            let (bytes, _step) = (bytes()?, self.progress().step("storing the kernel"));
+            self.host().put_blob(name.clone(), bytes.len() as u64, &mut &bytes[..])?;
+        }
+        Ok(name)
+    }
+}
+
+pub fn stock(config: &Config, progress: &Progress) -> Result<Stock> {
+    let stock = Stock::obtain(&config.cache_folder(), &|step| progress.tell(Some(step)));
+    progress.tell(None);
+    stock.map_err(Error::failed)
+}
+
+fn read(path: &Path) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let size = std::fs::File::open(path).and_then(|file| match file.metadata()?.len() {
+        size if size > MAX_BOOT_FILE => Ok(size),
+        _ => file.take(MAX_BOOT_FILE + 1).read_to_end(&mut bytes).map(|size| size as u64),
+    });
+    if size.cannot(format_args!("read {}", path.display()))? > MAX_BOOT_FILE {
+        return Err(Error::invalid(format_args!("{} is past the limit of 1 GiB", path.display())));
+    }
+    Ok(bytes)
+}

@@ -1,0 +1,151 @@
+//! Settings: `RAMET_*` variables first, then `config.toml` in the home folder.
+
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Context, found};
+use crate::{CpuSet, Error, Result};
+
+/// Where VMs run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum HostKind {
+    /// On this machine's KVM.
+    #[default]
+    Native,
+    /// Inside one emulated machine. For trying and testing: it is no security boundary.
+    Emulated,
+}
+
+impl FromStr for HostKind {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text {
+            "native" => Ok(Self::Native),
+            "emulated" => Ok(Self::Emulated),
+            _ => Err(Error::invalid(format_args!("{text:?} is not native or emulated"))),
+        }
+    }
+}
+
+impl std::fmt::Display for HostKind {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(if *self == Self::Native { "native" } else { "emulated" })
+    }
+}
+
+/// How a [`crate::Ramet`] is set up.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Config {
+    /// Holds all state.
+    #[serde(skip)]
+    pub home: PathBuf,
+    /// The `ramet` binary, which VMMs are started from. The default is to look in `PATH`.
+    #[serde(skip)]
+    pub binary: PathBuf,
+    /// Where VMs run.
+    pub host: HostKind,
+    /// Holds the guest kernel, which homes can share. The default is `cache` in the home folder.
+    pub cache: Option<PathBuf>,
+    /// The host CPUs that VMs may use. The default is all.
+    pub cpu_fence: Option<CpuSet>,
+    /// A delegated cgroup v2 folder to keep VMs under.
+    pub cgroup: Option<PathBuf>,
+    /// Caps a restoring VMM from its start, and not only from just before its guest runs.
+    pub arm_at_spawn: bool,
+    /// The CPUs of the emulated host.
+    pub emulated_cpus: u8,
+    /// The RAM of the emulated host, in MiB.
+    pub emulated_memory_mib: u64,
+    #[serde(skip)]
+    pub(crate) may_fork: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            home: PathBuf::new(),
+            binary: "ramet".into(),
+            host: HostKind::Native,
+            cache: None,
+            cpu_fence: None,
+            cgroup: None,
+            arm_at_spawn: false,
+            emulated_cpus: 1,
+            emulated_memory_mib: 4096,
+            may_fork: false,
+        }
+    }
+}
+
+impl Config {
+    /// The settings that the `ramet` command would use.
+    pub fn load() -> Result<Self> {
+        let data = variable::<PathBuf>("XDG_DATA_HOME")?;
+        let data = data.or_else(|| Some(std::env::home_dir()?.join(".local/share")));
+        let home = variable("RAMET_HOME")?.or(data.map(|data| data.join("ramet")));
+        Self::load_from(&home.ok_or_else(|| Error::invalid("set RAMET_HOME, or HOME"))?)
+    }
+
+    /// The settings of another home folder.
+    pub fn load_from(home: &Path) -> Result<Self> {
+        let home = std::path::absolute(home).cannot("find the home folder")?;
+        let path = home.join("config.toml");
+        let text = found(std::fs::read_to_string(&path))
+            .cannot(format_args!("read {}", path.display()))?;
+        let file: Self = toml::from_str(&text.unwrap_or_default())
+            .map_err(|error| Error::invalid(format_args!("{}: {error}", path.display())))?;
+        let chosen =
+            found(std::fs::read_to_string(home.join("host"))).cannot("read the choice of host")?;
+        let chosen = chosen.map(|text| text.trim().parse()).transpose()?;
+        Ok(Self {
+            host: variable("RAMET_HOST")?.or(chosen).unwrap_or(file.host),
+            binary: variable("RAMET_BINARY")?.unwrap_or(file.binary),
+            cache: variable("RAMET_CACHE")?.or(file.cache),
+            cpu_fence: variable("RAMET_CPU_FENCE")?.or(file.cpu_fence),
+            cgroup: variable("RAMET_CGROUP")?.or(file.cgroup),
+            arm_at_spawn: variable("RAMET_ARM_AT_SPAWN")?.unwrap_or(file.arm_at_spawn),
+            emulated_cpus: variable("RAMET_EMULATED_CPUS")?.unwrap_or(file.emulated_cpus),
+            emulated_memory_mib: variable("RAMET_EMULATED_MEMORY_MIB")?
+                .unwrap_or(file.emulated_memory_mib),
+            may_fork: false,
+            home,
+        })
+    }
+
+    /// Makes `host` the default for this home folder.
+    pub fn choose_host(&self, host: HostKind) -> Result<()> {
+        crate::local::make_private_folder(&self.home)?;
+        std::fs::write(self.home.join("host"), format!("{host}\n"))
+            .cannot("save the choice of host")
+    }
+
+    /// Starts VMMs by forking this process, which saves an `exec`.
+    ///
+    /// # Safety
+    /// The process must have only one thread whenever it starts a VM.
+    #[doc(hidden)]
+    #[expect(unsafe_code, reason = "the promise that later forks rely on")]
+    pub unsafe fn allow_fork(&mut self) {
+        self.may_fork = true;
+    }
+
+    pub(crate) fn cache_folder(&self) -> PathBuf {
+        self.cache.clone().unwrap_or_else(|| self.home.join("cache"))
+    }
+}
+
+/// An empty variable is an unset one.
+fn variable<T: FromStr<Err: std::fmt::Display>>(name: &str) -> Result<Option<T>> {
+    let bad = |why: &dyn std::fmt::Display| Error::invalid(format_args!("{name}: {why}"));
+    match std::env::var(name) {
+        Ok(text) if !text.is_empty() => text.parse().map(Some).map_err(|why| bad(&why)),
+        Ok(_) | Err(std::env::VarError::NotPresent) => Ok(None),
+        Err(why) => Err(bad(&why)),
+    }
+}

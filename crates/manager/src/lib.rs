@@ -1,0 +1,63 @@
+//! Warm a Linux microVM once, snapshot it, and start copy-on-write clones of it in milliseconds.
+//!
+//! This is the API behind the `ramet` command. It starts VMMs from that binary, which it looks for
+//! in `PATH` or `RAMET_BINARY`.
+//!
+//! ```no_run
+//! use ramet_manager::{Clones, Config, Exec, Ramet, RestoreOptions};
+//!
+//! let ramet = Ramet::open(Config::load()?)?;
+//! let snapshot = ramet.template("builtin", &Default::default())?;
+//! let vm = ramet.clone_snapshot(&snapshot, Clones::Count(1), RestoreOptions::default())?.remove(0).name;
+//! for _episode in 0..100 {
+//!     let command = Exec { argv: vec!["mkdir".into(), "/only-once".into()], ..Default::default() };
+//!     ramet.exec(&vm, command)?.output()?.success()?;
+//!     ramet.restore(&vm, &snapshot, RestoreOptions::default())?;
+//! }
+//! ramet.remove(&vm, true)?;
+//! # Ok::<(), ramet_manager::Error>(())
+//! ```
+#![warn(missing_docs)]
+
+mod boot;
+mod config;
+mod cpu;
+mod error;
+mod host;
+mod image;
+mod info;
+mod local;
+mod name;
+mod options;
+mod process;
+mod progress;
+mod ramet;
+mod state;
+mod template;
+mod throwaway;
+
+pub use config::{Config, HostKind};
+pub use cpu::{CpuLimits, CpuPolicy, CpuSet};
+pub use error::{Error, ErrorKind, Result};
+pub use info::{Check, RestoreInfo, SnapshotInfo, Usage, VmInfo};
+pub use local::has_hardware_virtualization;
+pub use name::Name;
+pub use options::{Clones, Grants, Guest, RestoreOptions, Shape};
+pub use process::{Output, Process, Stdin};
+pub use progress::Progress;
+pub use ramet::Ramet;
+pub use ramet_emulator::Status as EmulatorStatus;
+pub use ramet_memory::{Attributes, RestoreMode, Zone};
+pub use ramet_protocol::service::{Event, Exec, Exit, Program, TerminalSize};
+pub use ramet_vmm::machine::Stop;
+pub use state::State;
+pub use throwaway::{Run, Session, Throwaway};
+
+/// The parts that the `ramet` binary plays when Ramet itself starts it.
+#[doc(hidden)]
+pub mod roles {
+    pub use ramet_emulator::supervise;
+
+    pub use crate::host::service::serve;
+    pub use crate::local::spawn::{spawn_main, spawner_main};
+}

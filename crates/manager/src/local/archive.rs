@@ -1,0 +1,102 @@
+//! A snapshot as one stream: zstd around its manifest, its RAM's pages and its disk's pages.
+
+use std::io::{self, BufReader, Read, Write};
+
+use ramet_memory::COPY_BUDGET;
+use ramet_snapshot::stream::PageWriter;
+use ramet_snapshot::{MAX_STATE, Sections};
+
+use super::Local;
+use super::store::{Manifest, Pages, Snapshot, Staging, write_manifest};
+use crate::error::Context;
+use crate::name::Id;
+use crate::{Error, Name, Result, SnapshotInfo};
+
+const MAGIC: [u8; 8] = *b"RAMETARC";
+const VERSION: u32 = 1;
+const LEVEL: i32 = 1;
+
+impl Local {
+    pub fn export(&self, name: Name, output: &mut dyn Write) -> Result<()> {
+        let (folder, state) = self.snapshots.open(&name)?;
+        let snapshot = Snapshot::new(&folder, state)?;
+        // The archive's checksums would vouch for whatever damage they covered.
+        snapshot.verify(true)?;
+        let Snapshot { manifest: Manifest { pages, spec, .. }, state, .. } = snapshot;
+        let mut chains = vec![(pages.ram.open(&folder)?, spec.layout.pages())];
+        if let Some(linux) = &spec.linux {
+            chains.push((pages.disk.open(&folder)?, linux.disk_pages));
+        }
+        // A slow reader must not hold up the snapshot's removal.
+        drop(folder);
+
+        let mut write = || -> ramet_snapshot::Result<()> {
+            let mut archive = zstd::Encoder::new(&mut *output, LEVEL)?;
+            archive.include_checksum(true)?;
+            let threads = std::thread::available_parallelism()?.get().min(8);
+            archive.multithread(threads.try_into().unwrap_or(1))?;
+            let state = state.to_bytes()?;
+            archive.write_all(
+                &[&MAGIC[..], &VERSION.to_le_bytes(), &(state.len() as u64).to_le_bytes(), &state]
+                    .concat(),
+            )?;
+            for (chain, pages) in &chains {
+                let mut stream = PageWriter::new(&mut archive);
+                stream.copy_chain(chain, *pages)?;
+                stream.finish()?;
+            }
+            Ok(archive.finish()?.flush()?)
+        };
+        write().cannot(format_args!("export {name}"))
+    }
+
+    pub fn import(&self, name: Name, replace: bool, input: &mut dyn Read) -> Result<SnapshotInfo> {
+        if !replace && self.snapshots.contains(&name) {
+            return Err(self.snapshots.taken(&name));
+        }
+        let mut archive = BufReader::new(zstd::Decoder::new(input).cannot("read the archive")?);
+        let mut state = read_state(&mut archive).cannot("read the archive")?;
+        let mut manifest = Manifest::from_sections(&state)?;
+        manifest.check_runs_on(&self.facts()?.platform)?;
+
+        let (staging, spec) = (Staging::new(&self.config.home)?, &manifest.spec);
+        let mut pages = Pages::default();
+        let mut stored_bytes =
+            pages.ram.add_changes(&staging.0, spec.layout.pages(), &mut archive)?;
+        if let Some(linux) = &spec.linux {
+            stored_bytes += pages.disk.add_changes(&staging.0, linux.disk_pages, &mut archive)?;
+        }
+        // Reading to the end is what checks the checksum over every page.
+        if archive.read(&mut [0]).cannot("read the archive")? != 0 {
+            return Err(Error::invalid("the archive goes on after its last page"));
+        }
+
+        // With the id that it claims, it could pass for the origin of a running VM.
+        manifest = Manifest { id: Id::random(), parent: None, pages, stored_bytes, ..manifest };
+        manifest.plan(&staging.0, COPY_BUDGET)?;
+        state.put(&manifest);
+        write_manifest(&staging.0, &state)?;
+        self.snapshots.publish(staging, &name, replace)?;
+        self.inspect_snapshot(name)
+    }
+}
+
+fn read_state(archive: &mut impl Read) -> ramet_snapshot::Result<Sections> {
+    let (mut magic, mut version, mut length) = ([0; 8], [0; 4], [0; 8]);
+    let foreign =
+        |error: io::Error| io::Error::other(format!("it is not a Ramet archive ({error})"));
+    [&mut magic[..], &mut version, &mut length]
+        .into_iter()
+        .try_for_each(|field| archive.read_exact(field))
+        .map_err(foreign)?;
+    if magic != MAGIC {
+        return Err(foreign(io::ErrorKind::InvalidData.into()).into());
+    }
+    let found = u32::from_le_bytes(version);
+    if found != VERSION {
+        return Err(ramet_snapshot::Error::Version { what: "the archive", found, known: VERSION });
+    }
+    let mut bytes = Vec::new();
+    archive.take(u64::from_le_bytes(length).min(2 * MAX_STATE as u64)).read_to_end(&mut bytes)?;
+    Sections::from_bytes(&bytes)
+}

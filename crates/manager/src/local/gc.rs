@@ -1,0 +1,124 @@
+//! Sweeps up after commands that were killed.
+
+use std::time::Duration;
+
+use super::Local;
+use super::cgroup::Parent;
+use super::store::{Folder, Snapshot, Spec, names_in};
+use super::vm::{Seen, Vm, open_folder};
+use crate::error::{Context, found};
+use crate::state::Recovery;
+use crate::{Name, Result};
+
+/// A boot stores its kernel a moment before any record names it.
+const BLOB_GRACE: Duration = Duration::from_secs(3600);
+
+struct Sweep {
+    dry_run: bool,
+    findings: Vec<String>,
+}
+
+impl Sweep {
+    fn put_right(&mut self, finding: String, fix: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.findings.push(finding);
+        if self.dry_run { Ok(()) } else { fix() }
+    }
+}
+
+impl Local {
+    /// Returns a line for each thing that was, or would be, put right.
+    pub fn gc(&self, dry_run: bool) -> Result<Vec<String>> {
+        let mut sweep = Sweep { dry_run, findings: Vec::new() };
+        // A record is written before its cgroup is made, so the cgroups are listed first.
+        let parent = Parent::find(&self.config).ok();
+        let mut leaves = parent.iter().flat_map(Parent::leaves).collect::<Vec<_>>();
+        let mut specs = Vec::new();
+        for name in self.vm_names()? {
+            if let Some(vm) = Seen::peek(&self.config.home, &name)? {
+                leaves.retain(|leaf| vm.record.cgroup.as_ref() != Ok(leaf));
+                specs.push(vm.record.spec);
+            }
+            self.sweep_vm(&name, &mut sweep)?;
+        }
+        for leaf in leaves.iter().filter(|leaf| leaf.cpu_folder().exists()) {
+            sweep.put_right(
+                format!("cgroup {}: no VM has it", leaf.cpu_folder().display()),
+                || leaf.remove(),
+            )?;
+        }
+        parent.iter().filter(|_| !dry_run).for_each(Parent::remove_if_empty);
+        self.sweep_staging(&mut sweep)?;
+        self.sweep_blobs(specs, &mut sweep)?;
+        Ok(sweep.findings)
+    }
+
+    fn sweep_vm(&self, name: &Name, sweep: &mut Sweep) -> Result<()> {
+        let Ok(folder) = open_folder(&self.config.home, name) else { return Ok(()) };
+        if !folder.try_lock().cannot("lock a VM")? {
+            return Ok(());
+        }
+        let recovery = match Seen::peek(&self.config.home, name)? {
+            Some(vm) => vm.record.state.recovery(vm.record.throwaway, vm.vmm().pid()?.is_some()),
+            None => Some(Recovery::Reclaim),
+        };
+        let finding = match recovery {
+            Some(Recovery::Reclaim) => Some("left behind by a command that died".into()),
+            Some(Recovery::Settle(state)) => Some(format!("is in fact {state}")),
+            Some(Recovery::Resume) => Some("left paused by a command that died".into()),
+            None => None,
+        };
+        sweep.findings.extend(finding.map(|finding: String| format!("VM {name}: {finding}")));
+        if sweep.dry_run {
+            Ok(())
+        } else {
+            Vm::recovered(name, folder)?.map_or(Ok(()), |vm| vm.prune())
+        }
+    }
+
+    fn sweep_staging(&self, sweep: &mut Sweep) -> Result<()> {
+        let tmp = self.config.home.join("tmp");
+        for path in
+            names_in(&tmp).cannot("list temporary folders")?.iter().map(|name| tmp.join(name))
+        {
+            let folder = found(Folder::open(path.clone())).cannot("open a temporary folder")?;
+            if let Some(_held) = folder.filter(|folder| folder.try_lock().unwrap_or(false)) {
+                let remove = || {
+                    found(std::fs::remove_dir_all(&path))
+                        .map(drop)
+                        .cannot("remove a temporary folder")
+                };
+                sweep.put_right(
+                    format!("{}: left behind by a command that died", path.display()),
+                    remove,
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    fn sweep_blobs(&self, mut specs: Vec<Spec>, sweep: &mut Sweep) -> Result<()> {
+        for name in self.snapshots.names()? {
+            // A snapshot that cannot be read may need any of them.
+            let Ok((folder, state)) = self.snapshots.open(&name) else { return Ok(()) };
+            let Ok(snapshot) = Snapshot::new(&folder, state) else { return Ok(()) };
+            specs.push(snapshot.manifest.spec);
+        }
+        let named =
+            specs.iter().flat_map(|spec| [&spec.boot.kernel].into_iter().chain(&spec.boot.initrd));
+        let named: Vec<_> = named.map(|name| self.blob_path(name)).collect();
+        let blobs = self.config.home.join("blobs");
+        for path in names_in(&blobs).cannot("list kernels")?.iter().map(|name| blobs.join(name)) {
+            let age = path
+                .metadata()
+                .and_then(|file| file.modified())
+                .ok()
+                .and_then(|at| at.elapsed().ok());
+            if age.is_some_and(|age| age > BLOB_GRACE) && !named.contains(&path) {
+                let remove =
+                    || found(std::fs::remove_file(&path)).map(drop).cannot("remove a kernel");
+                sweep.put_right(format!("{}: nothing boots from it", path.display()), remove)?;
+            }
+        }
+        Ok(())
+    }
+}

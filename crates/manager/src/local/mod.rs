@@ -1,0 +1,66 @@
+//! The VMs of this machine. The emulated host runs this same code inside itself.
+
+mod archive;
+mod boot;
+mod capture;
+mod cgroup;
+mod facts;
+mod failpoint;
+mod fork;
+mod gc;
+mod launch;
+mod lifecycle;
+mod restore;
+pub mod spawn;
+mod store;
+mod survey;
+mod vm;
+
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+use std::sync::OnceLock;
+
+pub use boot::NewVm;
+pub use facts::{check_linux_guests, has_hardware_virtualization};
+pub use restore::FirstRequest;
+pub use store::{BootFiles, DISK_SIZES, Folder, Linux, Spec, Staging};
+
+use self::facts::{Facts, open_kvm};
+use self::failpoint::failpoint;
+use self::store::Shelf;
+use self::vm::Vm;
+use crate::error::Context;
+use crate::{Config, Name, Result};
+
+#[derive(Debug)]
+pub struct Local {
+    config: Config,
+    snapshots: Shelf,
+    /// The disks of images.
+    disks: Shelf,
+    facts: OnceLock<Facts>,
+}
+
+impl Local {
+    pub fn new(config: Config) -> Self {
+        let (snapshots, disks) =
+            (Shelf::new(&config.home, "snapshot"), Shelf::new(&config.home, "disk"));
+        Self { config, snapshots, disks, facts: OnceLock::new() }
+    }
+
+    fn lock(&self, name: &Name) -> Result<Vm> {
+        Vm::lock(&self.config.home, name)
+    }
+}
+
+/// Snapshots hold all of a guest's secrets, so the folder is closed to others even if it was there.
+pub fn make_private_folder(path: &Path) -> Result<()> {
+    let make = || {
+        std::fs::DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+        if rustix::fs::stat(path)?.st_mode & 0o077 != 0 {
+            rustix::fs::chmod(path, rustix::fs::Mode::RWXU)?;
+        }
+        std::io::Result::Ok(())
+    };
+    make().cannot(format_args!("use {} as RAMET_HOME", path.display()))
+}

@@ -1,0 +1,95 @@
+//! What is known of a VM, kept in its folder.
+//!
+//! The file has two slots, and a change overwrites the older. So a reader needs no lock, a crash
+//! leaves the state before it, and no rename makes the file system start a write to disk.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::time::SystemTime;
+
+use ramet_hypervisor::Platform;
+use ramet_protocol::wire;
+use ramet_snapshot::{Section, Sections};
+use ramet_vmm::api::Timings;
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use crate::local::cgroup::Leaf;
+use crate::local::store::{Layers, Pages, Spec};
+use crate::name::Id;
+use crate::{Grants, Name, RestoreInfo, State};
+
+const SLOT: u64 = 8 << 20;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Record {
+    /// Counts changes.
+    pub serial: u64,
+    /// Names its cgroup.
+    pub id: Id,
+    pub state: State,
+    pub reason: Option<String>,
+    /// It ends with the command that made it.
+    pub throwaway: bool,
+    pub created: SystemTime,
+    pub spec: Spec,
+    /// The host that its guest last booted on.
+    pub platform: Platform,
+    pub grants: Grants,
+    /// The cgroup of its VMM, or why it has none.
+    pub cgroup: Result<Leaf, String>,
+    /// The [`ramet_vmm::api::VERSION`] of its VMM.
+    pub api: u32,
+    /// What lies under its disk's overlay.
+    pub disk: Layers,
+    /// What its VMM was restored from.
+    pub origin: Option<Ancestor>,
+    /// What its next snapshot is a difference from, if it has not just booted.
+    pub parent: Option<(Ancestor, Pages)>,
+    pub generation: Id,
+    pub restore: Option<RestoreInfo>,
+    pub timings: Timings,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ancestor {
+    pub id: Id,
+    /// The nearest that is a published snapshot.
+    pub name: Option<Name>,
+}
+
+impl Section for Record {
+    const KIND: &'static str = "vm";
+    const VERSION: u32 = 1;
+}
+
+impl Record {
+    /// The newest whole record, if one was ever written.
+    pub fn read(file: &File) -> ramet_snapshot::Result<Option<Self>> {
+        let slots = [0, SLOT].into_iter().filter_map(|offset| {
+            let bytes: ByteBuf =
+                wire::receive(positioned_io::Cursor::new_pos(file, offset)).ok()?;
+            match Sections::from_bytes(&bytes) {
+                // A write that was cut off, or is still under way.
+                Err(ramet_snapshot::Error::Damaged(_)) => None,
+                sections => Some(sections.and_then(|sections| sections.get::<Self>())),
+            }
+        });
+        Ok(slots.collect::<Result<Vec<_>, _>>()?.into_iter().max_by_key(|record| record.serial))
+    }
+
+    pub fn write(&mut self, file: &File) -> ramet_snapshot::Result<()> {
+        self.serial += 1;
+        let (mut sections, mut bytes) = (Sections::default(), Vec::new());
+        sections.put(self);
+        wire::encode(&ByteBuf::from(sections.to_bytes()?), &mut bytes);
+        // After a failure, the next try must not overwrite the only good slot.
+        Ok(file.write_all_at(&bytes, self.serial % 2 * SLOT).inspect_err(|_| self.serial -= 1)?)
+    }
+
+    /// The layer files that the VM needs links to.
+    pub fn layer_names(&self) -> Vec<String> {
+        let parent = self.parent.iter().flat_map(|(_, pages)| pages.file_names());
+        self.disk.file_names().chain(parent).collect()
+    }
+}
