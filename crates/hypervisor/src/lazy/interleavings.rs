@@ -120,6 +120,7 @@ fn a_vcpu_that_is_about_to_enter_the_guest_cannot_miss_a_failure() {
     let test = || {
         let (registry, record) = registry(Some(CHUNK));
         let failing = fault_at(CHUNK, &registry, &record);
+        thread::yield_now();
         // As a back end does: an interruption is used up, and then the registry is asked.
         record.lock().unwrap().interrupted = false;
         let entered = registry.check().is_ok();
