@@ -8,8 +8,8 @@ use anyhow::{Context, Result, bail};
 use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Args, value_parser};
 use ramet_manager::{
-    Attributes, Clones, CpuLimits, CpuSet, Exec, Grants, Name, RestoreMode, RestoreOptions, Shape,
-    Zone,
+    Attributes, Clones, CpuLimits, CpuSet, Exec, Grants, Name, Policy, Port, RestoreMode,
+    RestoreOptions, Rule, Shape, Zone,
 };
 
 /// `512M`, `512MB` and `512MiB` all mean the same, as they do to Docker.
@@ -122,6 +122,15 @@ pub struct GrantFlags {
     /// Host CPUs to run on, like 0-3,8
     #[arg(long, value_name = "LIST")]
     cpuset_cpus: Option<CpuSet>,
+    /// Let it reach public addresses
+    #[arg(long, help_heading = "Network")]
+    net: bool,
+    /// Let it reach only what is listed: NAME, *.NAME, ADDRESS or CIDR, each with an optional :PORT
+    #[arg(long, value_name = "RULE", help_heading = "Network")]
+    allow: Vec<Rule>,
+    /// Publish a TCP port, on 127.0.0.1 unless ADDR is given. Host port 0 picks a free one
+    #[arg(short, long, value_name = "[ADDR:]HOST:GUEST", help_heading = "Network")]
+    publish: Vec<Port>,
 }
 
 impl From<GrantFlags> for Grants {
@@ -133,7 +142,12 @@ impl From<GrantFlags> for Grants {
             burst_us: flags.cpu_burst_us,
             cpus: flags.cpuset_cpus,
         };
-        Self { cpu }
+        let network = if flags.allow.is_empty() {
+            flags.net.then_some(Policy::Public)
+        } else {
+            Some(Policy::Only(flags.allow))
+        };
+        Self { cpu, network, ports: flags.publish }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -44,7 +44,16 @@ pub fn table(header: &str, rows: impl IntoIterator<Item = String>) -> Result<()>
 /// Prints the names of new VMs, and what they were not granted.
 pub fn started(vms: &[VmInfo]) -> Result<()> {
     vms.first().into_iter().for_each(warn_of_fallback);
+    vms.iter().for_each(tell_picked_ports);
     vms.iter().try_for_each(|vm| line(&vm.name))
+}
+
+pub fn tell_picked_ports(vm: &VmInfo) {
+    for (_, port) in
+        vm.requested_ports.iter().zip(&vm.ports).filter(|(asked, _)| asked.host.port() == 0)
+    {
+        note(format_args!("{} leads to port {} of {}", port.host, port.guest, vm.name));
+    }
 }
 
 pub fn warn_of_fallback(vm: &VmInfo) {
@@ -65,7 +74,8 @@ pub fn micros(micros: u64) -> String {
 
 /// A spinner, on a terminal. Its thread has ended by the time that a step has.
 pub fn progress() -> Progress {
-    let shown = Mutex::new(None::<ProgressBar>);
+    let shown = Arc::new(Mutex::new(None::<ProgressBar>));
+    let metered = shown.clone();
     Progress::new(move |step| {
         let mut shown = shown.lock().expect("no holder panics");
         if let Some(bar) = shown.take() {
@@ -79,5 +89,16 @@ pub fn progress() -> Progress {
                 .insert(bar.with_message(step.to_owned()))
                 .enable_steady_tick(Duration::from_millis(100));
         }
+    })
+    .with_meter(move |done, total| {
+        let Some(bar) = &*metered.lock().expect("no holder panics") else { return };
+        if bar.length().is_none() {
+            let style = ProgressStyle::with_template(
+                "{spinner} {msg} {bar:24} {bytes}/{total_bytes} {elapsed:.dim}",
+            );
+            bar.set_style(style.expect("the template is valid"));
+            bar.set_length(total);
+        }
+        bar.set_position(done);
     })
 }

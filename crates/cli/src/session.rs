@@ -28,11 +28,15 @@ struct Borrowed {
 }
 
 impl Borrowed {
-    /// Returns why the VM had stopped, if it had.
-    fn give_back(&mut self) -> Option<Stop> {
+    fn give_terminal_back(&mut self) {
         if let Some(modes) = self.terminal.take() {
             _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &modes);
         }
+    }
+
+    /// Returns why the VM had stopped, if it had.
+    fn give_back(&mut self) -> Option<Stop> {
+        self.give_terminal_back();
         self.vm.take()?.remove().inspect_err(|error| output::note(error)).ok()?
     }
 }
@@ -71,7 +75,18 @@ impl Session {
     }
 
     /// Returns the command's exit code.
-    pub fn command(self, mut process: Process, stdin: bool, tty: bool) -> Result<u8> {
+    pub fn command(self, process: Process, stdin: bool, tty: bool) -> Result<u8> {
+        self.command_then(process, stdin, tty, || None)
+    }
+
+    /// `last` runs after the command, while the VM is still there, and may give an exit code for a success.
+    pub fn command_then(
+        self,
+        mut process: Process,
+        stdin: bool,
+        tty: bool,
+        last: impl FnOnce() -> Option<u8>,
+    ) -> Result<u8> {
         if stdin {
             self.take_terminal(tty, LocalModes::empty())?;
             forward_stdin(process.stdin()?);
@@ -85,9 +100,11 @@ impl Session {
                 Err(error) => return Err(self.end().map_or(error.into(), Into::into)),
             }
         };
+        self.borrowed.lock().expect("no holder panics").give_terminal_back();
+        let failure = last();
         self.end();
         exit.complaint().into_iter().for_each(output::note);
-        Ok(exit.code())
+        Ok(failure.filter(|_| exit.code() == 0).unwrap_or(exit.code()))
     }
 
     /// Lasts until the guest stops. Ctrl-C still signals us, since nothing else would end it.

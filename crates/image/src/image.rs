@@ -248,7 +248,8 @@ fn pick<T>(
     Ok(images)
 }
 
-struct Counted<R, F>(R, F);
+/// A reader that tells a function the size of each read.
+pub struct Counted<R, F>(pub R, pub F);
 
 impl<R: Read, F: FnMut(u64)> Read for Counted<R, F> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {

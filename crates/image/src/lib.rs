@@ -17,7 +17,7 @@ mod registry;
 pub use credentials::{Credentials, docker_credentials};
 pub use digest::Digest;
 pub use error::{Error, Result};
-pub use image::{Image, Layer};
+pub use image::{Counted, Image, Layer};
 pub use oci::{Config, Descriptor, MANIFEST_TYPE, Manifest};
 pub use reference::{Reference, Source};
 pub use registry::Registry;

@@ -118,9 +118,24 @@ impl FromStr for Reference {
 }
 
 impl Reference {
+    /// The manifest with this digest, in the same repository.
+    pub fn at(self, digest: Digest) -> Self {
+        Self { tag: None, digest: Some(digest), ..self }
+    }
+
     /// The tag, or else the digest.
     pub(crate) fn version(&self) -> String {
         self.digest.as_ref().map(Digest::to_string).or_else(|| self.tag.clone()).unwrap_or_default()
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Registry(reference) => reference.fmt(f),
+            Self::Path { path, name: None } => path.display().fmt(f),
+            Self::Path { path, name: Some(name) } => write!(f, "oci:{}:{name}", path.display()),
+        }
     }
 }
 

@@ -44,7 +44,7 @@ impl Ramet {
             }
         };
         let _step = self.progress().step("booting");
-        self.host().boot(new)
+        Ok(self.wire_up_new(vec![self.host().boot(new)?])?.remove(0))
     }
 
     /// Boots a stopped VM from its disk. `grants` replace those that it had.
@@ -52,7 +52,7 @@ impl Ramet {
         let stock = self.host().boots_stock_kernel(vm.clone())?;
         let stock = stock.then(|| self.linux_boot_files(None)).transpose()?;
         let _step = self.progress().step("booting");
-        self.host().start(vm.clone(), stock, grants)
+        self.wire_up_again(self.host().start(vm.clone(), stock, grants)?)
     }
 
     pub(crate) fn linux_vm(

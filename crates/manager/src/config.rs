@@ -62,6 +62,8 @@ pub struct Config {
     pub emulated_cpus: u8,
     /// The RAM of the emulated host, in MiB.
     pub emulated_memory_mib: u64,
+    /// Never contacts a registry.
+    pub offline: bool,
     #[serde(skip)]
     pub(crate) may_fork: bool,
 }
@@ -78,6 +80,7 @@ impl Default for Config {
             arm_at_spawn: false,
             emulated_cpus: 1,
             emulated_memory_mib: 4096,
+            offline: false,
             may_fork: false,
         }
     }
@@ -113,6 +116,7 @@ impl Config {
             emulated_cpus: variable("RAMET_EMULATED_CPUS")?.unwrap_or(file.emulated_cpus),
             emulated_memory_mib: variable("RAMET_EMULATED_MEMORY_MIB")?
                 .unwrap_or(file.emulated_memory_mib),
+            offline: variable("RAMET_OFFLINE")?.unwrap_or(file.offline),
             may_fork: false,
             home,
         })

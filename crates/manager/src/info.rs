@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use ramet_memory::RestoreMode;
 use serde::{Deserialize, Serialize};
 
-use crate::{CpuPolicy, Name, State};
+use crate::{CpuPolicy, Name, Policy, Port, State};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -25,12 +25,17 @@ pub struct VmInfo {
     pub cpus: u8,
     pub memory_bytes: u64,
     pub max_memory_bytes: u64,
+    pub disk_bytes: u64,
     pub generation_id: String,
     /// The folder that holds its CPU files.
     pub cgroup: Option<PathBuf>,
     /// Why it has no cgroup, and how to get one.
     pub uncapped: Option<String>,
     pub cpu: CpuPolicy,
+    pub network: Option<Policy>,
+    pub requested_ports: Vec<Port>,
+    /// As they are bound, while it runs.
+    pub ports: Vec<Port>,
     pub restore: Option<RestoreInfo>,
     pub timings_us: BTreeMap<String, u64>,
     /// Filled in by `inspect` and `list`, while it has a VMM.

@@ -21,6 +21,7 @@
 
 mod boot;
 mod config;
+mod copy;
 mod cpu;
 mod error;
 mod host;
@@ -28,10 +29,12 @@ mod image;
 mod info;
 mod local;
 mod name;
+mod network;
 mod options;
 mod process;
 mod progress;
 mod ramet;
+mod share;
 mod state;
 mod template;
 mod throwaway;
@@ -39,17 +42,21 @@ mod throwaway;
 pub use config::{Config, HostKind};
 pub use cpu::{CpuLimits, CpuPolicy, CpuSet};
 pub use error::{Error, ErrorKind, Result};
+pub use image::ImageInfo;
 pub use info::{Check, RestoreInfo, SnapshotInfo, Usage, VmInfo};
 pub use local::has_hardware_virtualization;
 pub use name::Name;
+pub use network::Port;
 pub use options::{Clones, Grants, Guest, RestoreOptions, Shape};
 pub use process::{Output, Process, Stdin};
 pub use progress::Progress;
 pub use ramet::Ramet;
 pub use ramet_emulator::Status as EmulatorStatus;
 pub use ramet_memory::{Attributes, RestoreMode, Zone};
+pub use ramet_net::{Policy, Rule};
 pub use ramet_protocol::service::{Event, Exec, Exit, Program, TerminalSize};
 pub use ramet_vmm::machine::Stop;
+pub use share::Pushed;
 pub use state::State;
 pub use throwaway::{Run, Session, Throwaway};
 
@@ -60,4 +67,6 @@ pub mod roles {
 
     pub use crate::host::service::serve;
     pub use crate::local::spawn::{spawn_main, spawner_main};
+    pub use crate::network::ports::serve_ports;
+    pub use crate::network::stack::serve_network;
 }

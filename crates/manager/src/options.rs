@@ -6,7 +6,7 @@ use ramet_memory::{Attributes, Layout, RestoreMode, Zone};
 use serde::{Deserialize, Serialize};
 
 use crate::cpu::within;
-use crate::{CpuLimits, Error, Name, Result};
+use crate::{CpuLimits, Error, Name, Policy, Port, Result};
 
 const DEFAULT_MEMORY: u64 = 512 << 20;
 
@@ -57,7 +57,7 @@ impl Shape {
 pub enum Guest {
     /// Linux, with Ramet's agent and a disk made from an image.
     Linux {
-        /// The image, such as `builtin`.
+        /// `builtin`, a reference to a registry, or a path.
         image: String,
         /// In place of the distribution's kernel. It needs the virtio drivers built in.
         kernel: Option<PathBuf>,
@@ -78,12 +78,17 @@ pub enum Guest {
 pub struct Grants {
     /// Its share of the host's CPUs.
     pub cpu: CpuLimits,
+    /// What it may reach. The default is no network.
+    pub network: Option<Policy>,
+    /// Ports that lead into it, with a network or without.
+    pub ports: Vec<Port>,
 }
 
 impl Grants {
     /// These grants, and for what they leave out those of `kept`.
     pub(crate) fn or(self, kept: Self) -> Self {
-        Self { cpu: self.cpu.or(kept.cpu) }
+        let ports = if self.ports.is_empty() { kept.ports } else { self.ports };
+        Self { cpu: self.cpu.or(kept.cpu), network: self.network.or(kept.network), ports }
     }
 }
 

@@ -1,17 +1,37 @@
 //! How a caller hears of steps that take long.
 
+use std::io::Read;
 use std::sync::Arc;
 
 type Listener = dyn Fn(Option<&str>) + Send + Sync;
+type Meter = dyn Fn(u64, u64) + Send + Sync;
 
 /// Is told what Ramet is busy with, and `None` when that is over. The default tells nobody.
 #[derive(Clone, Default)]
-pub struct Progress(Option<Arc<Listener>>);
+pub struct Progress(Option<Arc<Listener>>, Option<Arc<Meter>>);
 
 impl Progress {
     /// Reports to `listener`.
     pub fn new(listener: impl Fn(Option<&str>) + Send + Sync + 'static) -> Self {
-        Self(Some(Arc::new(listener)))
+        Self(Some(Arc::new(listener)), None)
+    }
+
+    /// Also tells `meter` how many bytes a step has moved, and of how many.
+    pub fn with_meter(self, meter: impl Fn(u64, u64) + Send + Sync + 'static) -> Self {
+        Self(self.0, Some(Arc::new(meter)))
+    }
+
+    pub(crate) fn advance(&self, done: u64, total: u64) {
+        self.1.iter().for_each(|meter| meter(done, total));
+    }
+
+    /// Reports what is read from `input`.
+    pub(crate) fn meter(&self, input: impl Read, total: u64) -> impl Read {
+        let mut done = 0;
+        ramet_image::Counted(input, move |count| {
+            done += count;
+            self.advance(done, total);
+        })
     }
 
     /// The step lasts until the returned value is dropped.

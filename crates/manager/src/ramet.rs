@@ -78,7 +78,8 @@ impl Ramet {
             Some(_) => Session::Process(Process::new(stream, timeout)),
             None => Session::Console(stream),
         };
-        Ok(Run { vm: Throwaway::new(self, info.name.clone(), lifeline), info, session })
+        let vm = Throwaway::new(self, info.name.clone(), lifeline);
+        Ok(Run { info: self.wire_up(info)?, vm, session })
     }
 
     /// Starts clones that last until they are removed: all of them, or none.
@@ -88,18 +89,23 @@ impl Ramet {
         clones: Clones,
         options: RestoreOptions,
     ) -> Result<Vec<VmInfo>> {
-        self.host().clone_snapshot(snapshot.clone(), clones, options)
+        self.wire_up_new(self.host().clone_snapshot(snapshot.clone(), clones, options)?)
     }
 
     /// Clones a running VM, which keeps running.
     pub fn fork(&self, vm: &Name, clones: Clones, options: RestoreOptions) -> Result<Vec<VmInfo>> {
-        self.host().fork(vm.clone(), clones, options)
+        self.wire_up_new(self.host().fork(vm.clone(), clones, options)?)
     }
 
     /// Puts a VM back to a snapshot, with its name and limits and a fresh identity. A live `mmap`
     /// clone of that very snapshot is rewound, in the same process.
     pub fn restore(&self, vm: &Name, snapshot: &Name, options: RestoreOptions) -> Result<VmInfo> {
-        self.host().restore(vm.clone(), snapshot.clone(), options)
+        let vm = self.host().restore(vm.clone(), snapshot.clone(), options)?;
+        if vm.restore.as_ref().is_some_and(|restore| restore.rewound) {
+            Ok(vm)
+        } else {
+            self.wire_up_again(vm)
+        }
     }
 
     /// Runs a command in a Linux guest.
@@ -135,7 +141,7 @@ impl Ramet {
 
     /// Lets a paused or hibernated VM go on.
     pub fn resume(&self, vm: &Name) -> Result<VmInfo> {
-        self.host().resume(vm.clone())
+        self.wire_up_again(self.host().resume(vm.clone())?)
     }
 
     /// Saves a VM's memory, and ends its process.

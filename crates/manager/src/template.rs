@@ -5,9 +5,10 @@
 
 use std::io::{Read, Seek};
 
-use ramet_protocol::service::{Exec, Program};
+use ramet_protocol::service::Exec;
 use ramet_snapshot::PAGE;
 
+use crate::copy::{is_hang_up, pour, tool};
 use crate::error::Context;
 use crate::image::Image;
 use crate::local::{BootFiles, Folder, NewVm};
@@ -16,14 +17,17 @@ use crate::{Error, Name, Ramet, Result, Shape, Throwaway};
 impl Ramet {
     /// The snapshot that [`Self::run`] takes for `image` in this shape. It is built on first use.
     pub fn template(&self, image: &str, shape: &Shape) -> Result<Name> {
-        let image = self.image(image)?;
+        self.template_of(&self.image(image)?, shape)
+    }
+
+    pub(crate) fn template_of(&self, image: &Image, shape: &Shape) -> Result<Name> {
         let hardware = (shape.vcpus()?, shape.layout()?, image.disk_pages(shape.disk)?);
-        let name = Name::internal("template", (&image.digest, self.stock()?.id(), hardware));
+        let name = image.product((self.stock()?.id(), hardware));
         self.build_once(
             &name,
             |name| self.host().has_snapshot(name),
             || {
-                let new = self.linux_vm(Name::generate("template"), &image, shape, None)?;
+                let new = self.linux_vm(Name::generate("template"), image, shape, None)?;
                 let _step = self.progress().step("booting the template");
                 let vm = self.boot_throwaway(new)?;
                 // Every clone then finds the way to its first command in memory. What becomes of this
@@ -33,11 +37,12 @@ impl Ramet {
                 self.host().save(vm.name().clone(), name.clone(), true).map(drop)
             },
         )?;
+        self.remember(image)?;
         Ok(name)
     }
 
     pub(crate) fn image_disk(&self, image: &Image, pages: u64, boot: &BootFiles) -> Result<Name> {
-        let name = Name::internal("image", (&image.digest, pages));
+        let name = image.product(pages);
         self.build_once(
             &name,
             |name| self.host().has_disk(name),
@@ -53,10 +58,11 @@ impl Ramet {
                     boot.clone(),
                 )?;
                 let vm = self.boot_throwaway(new)?;
-                image.for_each_layer(|layer| self.apply_layer(vm.name(), layer))?;
+                self.for_each_layer(image, |layer| self.apply_layer(vm.name(), layer))?;
                 self.host().seal_disk(vm.name().clone(), name.clone())
             },
         )?;
+        self.remember(image)?;
         Ok(name)
     }
 
@@ -66,9 +72,7 @@ impl Ramet {
             &name,
             |name| self.host().has_disk(name),
             || {
-                let home = Folder::open(self.config().home.clone());
-                let mut stream =
-                    home.and_then(|home| home.scratch()).cannot("make a scratch file")?;
+                let mut stream = self.scratch()?;
                 ramet_guest::blank_disk(pages * PAGE, &mut stream).map_err(Error::failed)?;
                 stream.rewind().cannot("read the scratch file")?;
                 self.host().put_disk(name.clone(), pages, &mut stream)
@@ -78,25 +82,13 @@ impl Ramet {
     }
 
     fn apply_layer(&self, vm: &Name, layer: &mut dyn Read) -> Result<()> {
-        let tool =
-            Exec { argv: vec!["apply-layer".into()], program: Program::Tool, ..Default::default() };
-        let mut process = self.exec(vm, tool)?;
-        let mut stdin = process.stdin()?;
-        let (copied, output) = std::thread::scope(|scope| {
-            let output = scope.spawn(|| process.collect());
-            let copied = std::io::copy(layer, &mut stdin);
-            drop(stdin);
-            (copied, output.join().expect("collecting does not panic"))
-        });
-        match copied {
-            // The tool stopped reading, and its output says why.
-            Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => {
-                std::io::copy(layer, &mut std::io::sink())
-            }
-            other => other,
-        }
-        .cannot("read a layer of the image")?;
-        output?.success().map(drop).cannot("unpack a layer of the image")
+        let applied =
+            self.feed(vm, tool(["apply-layer".as_ref()]), |input| match pour(layer, input) {
+                // If the tool stopped reading because the layer is corrupt, its digest says so best.
+                Err(error) if is_hang_up(&error) => pour(layer, &mut std::io::sink()),
+                other => other,
+            });
+        applied.cannot("unpack a layer of the image")
     }
 
     fn boot_throwaway(&self, new: NewVm) -> Result<Throwaway> {

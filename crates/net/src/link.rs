@@ -42,6 +42,7 @@ pub(crate) enum Received<'a> {
     /// A frame that needs nothing more.
     Handled,
     Nothing,
+    Rewound,
     Closed,
 }
 
@@ -63,6 +64,7 @@ impl Link {
     pub fn receive<'a>(&mut self, buffer: &'a mut [u8]) -> io::Result<Received<'a>> {
         let length = match recv(&self.socket, &mut *buffer, RecvFlags::DONTWAIT) {
             Ok((0, _)) | Err(Errno::CONNRESET) => return Ok(Received::Closed),
+            Ok((1, _)) => return Ok(Received::Rewound),
             Err(Errno::AGAIN) => return Ok(Received::Nothing),
             result => result?.0,
         };

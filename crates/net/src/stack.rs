@@ -86,6 +86,10 @@ pub fn run(link: OwnedFd, config: Config, log: impl Write + 'static) -> io::Resu
                     }
                 },
                 Received::Handled => {}
+                Received::Rewound => {
+                    tcp.forget();
+                    udp.forget();
+                }
                 Received::Nothing => {
                     drained = true;
                     break;

@@ -25,7 +25,7 @@ const MAX_CONNECTIONS: usize = 512;
 const BUFFER: usize = 256 << 10;
 /// Room for the longest IP and TCP headers.
 const MAX_SYN: u16 = 120;
-/// Probing finds connections that the guest forgot, as it does when it is rewound.
+/// Probing finds connections that the guest forgot without a word.
 const KEEP_ALIVE: smoltcp::time::Duration = smoltcp::time::Duration::from_secs(60);
 
 /// The guest's port, and the address it asked for.
@@ -147,6 +147,11 @@ impl Tcp {
         })
     }
 
+    pub fn forget(&mut self) {
+        self.keys.clear();
+        self.connections.drain().for_each(|(_, connection)| reset_on_close(&connection.host));
+    }
+
     pub fn on_ready(&mut self, event: &Event) {
         if let Some(connection) =
             self.keys.get(&event.token()).and_then(|key| self.connections.get_mut(key))
@@ -206,8 +211,7 @@ impl Connection {
             && matches!(socket.state(), State::Listen | State::Closed)
             && socket.recv_queue() == 0
         {
-            // The guest reset it. Pass that on, or the peer would take a cut stream for a whole one.
-            let _ = sockopt::set_socket_linger(&self.host, Some(Duration::ZERO));
+            reset_on_close(&self.host);
             socket.abort();
         } else if to_host(socket, &self.host, &mut relay.guest_finished)
             .and_then(|()| to_guest(socket, &self.host, &mut self.readable))
@@ -242,6 +246,11 @@ impl Relay {
         let handle = sockets.add(socket);
         Some(Self { sockets, handle, due: None, guest_finished: false })
     }
+}
+
+/// For a connection that the guest dropped. Its peer would otherwise take a cut stream for a whole one.
+fn reset_on_close(host: &TcpStream) {
+    _ = sockopt::set_socket_linger(host, Some(Duration::ZERO));
 }
 
 /// How much moved, or none if the call would block.

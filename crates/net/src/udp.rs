@@ -49,6 +49,11 @@ impl Udp {
         Self { resolvers, flows: HashMap::new(), lookups: HashMap::new() }
     }
 
+    pub fn forget(&mut self) {
+        self.flows.clear();
+        self.lookups.clear();
+    }
+
     pub fn on_packet(&mut self, packet: &Ipv4Packet<&[u8]>, context: &mut Context) {
         let Ok(datagram) = UdpPacket::new_checked(packet.payload()) else { return };
         let (guest_port, remote) =

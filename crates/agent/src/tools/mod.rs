@@ -1,6 +1,7 @@
 //! Programs built into the agent, so that images need not bring them. The first word names one.
 
 mod clock;
+mod copy;
 mod layer;
 
 use std::fs::File;
@@ -13,6 +14,9 @@ pub fn run() -> ExitCode {
     let name = std::env::args_os().next().unwrap_or_default();
     let result = match name.to_str() {
         Some("apply-layer") => layer::apply(),
+        Some("pack") => copy::pack(),
+        Some("unpack") => copy::unpack(),
+        Some("nothing") => Ok(()),
         Some("follow-rtc") => clock::follow_rtc(),
         Some("hold-kvm") => hold_kvm(),
         _ => Err(io::Error::other(format!("there is no tool {name:?}; this is a guest's init"))),

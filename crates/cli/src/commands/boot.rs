@@ -11,7 +11,7 @@ use crate::output;
 #[derive(clap::Args)]
 pub struct Boot {
     name: Name,
-    /// The image, such as `builtin`
+    /// `builtin`, a name in a registry such as python:3.12, or a path
     #[arg(required_unless_present = "bare")]
     image: Option<String>,
     /// Boot any PVH kernel, with COM1 and no agent or disk

@@ -1,8 +1,10 @@
 //! The commands, and the dispatch to them.
 
 mod boot;
+mod copy;
 mod demo;
 mod host;
+mod image;
 mod run;
 mod snapshot;
 mod survey;
@@ -56,11 +58,16 @@ pub enum Command {
     /// Save, list, check, move and remove snapshots
     #[command(subcommand)]
     Snapshot(snapshot::Command),
+    /// Pull, list and remove images
+    #[command(subcommand)]
+    Image(image::Command),
+    /// Copy files into or out of a VM
+    Cp(copy::Cp),
     /// List VMs
     Ls(survey::Format),
     /// Describe a VM, as JSON
     Inspect { vm: Name },
-    /// Print what a VM has sent to COM1
+    /// Print what a VM has sent to COM1, and what its network denied
     Logs { vm: Name },
     /// Join stdin and stdout to a VM's COM1
     Console { vm: Name },
@@ -123,6 +130,7 @@ impl Command {
             Self::Exec(exec) => return exec.run(&ramet()?),
             Self::Host(command) => return command.run(config()?),
             Self::Snapshot(command) => return command.run(&ramet()?),
+            Self::Image(command) => return command.run(&ramet()?),
             Self::Console { vm } => {
                 return Session::begin(None, None)?.console(ramet()?.console(&vm)?);
             }
@@ -142,6 +150,7 @@ impl Command {
             }
             Self::Demo => demo::run(config()?),
             Self::Doctor(format) => survey::doctor(&ramet()?, format),
+            Self::Cp(cp) => cp.run(&ramet()?),
             Self::Boot(boot) => boot.run(&ramet()?),
             Self::Clone { snapshot, clones, restore } => output::started(
                 &ramet()?.clone_snapshot(&snapshot, clones.into(), restore.into())?,
@@ -176,10 +185,10 @@ fn config() -> Result<Config> {
 }
 
 /// Goes on after a failure, as `rm` does.
-fn each<T>(
+fn each<N, T>(
     ramet: &Ramet,
-    names: &[Name],
-    act: impl Fn(&Ramet, &Name) -> ramet_manager::Result<T>,
+    names: &[N],
+    act: impl Fn(&Ramet, &N) -> ramet_manager::Result<T>,
 ) -> Result<u8> {
     let failures = names.iter().filter_map(|name| act(ramet, name).err());
     Ok(failures.map(|error| output::report(&error.into())).max().unwrap_or(0))

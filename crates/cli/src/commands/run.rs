@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use ramet_manager::{
     ErrorKind, Event, Name, Process, Program, Ramet, RestoreOptions, Session as Joined, Shape,
 };
@@ -15,6 +15,8 @@ use crate::session::Session;
 pub struct Run {
     #[command(flatten)]
     exec: ExecFlags,
+    #[command(flatten)]
+    copies: super::copy::CopyFlags,
     /// With an image: the vCPUs of its template [default: 1]
     #[arg(long, value_name = "N")]
     cpus: Option<u8>,
@@ -34,9 +36,15 @@ impl Run {
         let command =
             ramet_manager::Exec { program: Program::Entrypoint, ..self.exec.command(self.argv) };
         let (stdin, timeout) = (self.exec.interactive, command.timeout);
-        let start = |snapshot: &Name, options| {
-            ramet.run(snapshot, options, command.clone(), stdin || self.exec.tty)
+        // With files to copy in first, the command cannot be the one that waits for the guest.
+        let nothing = ramet_manager::Exec {
+            argv: vec!["nothing".into()],
+            program: Program::Tool,
+            ..Default::default()
         };
+        let (first, input) =
+            (if self.copies.any_in() { &nothing } else { &command }, stdin || self.exec.tty);
+        let start = |snapshot: &Name, options| ramet.run(snapshot, options, first.clone(), input);
 
         let snapshot = self.source.parse::<Name>().ok();
         if self.cpus.is_some() && snapshot.iter().any(|name| ramet.inspect_snapshot(name).is_ok()) {
@@ -53,18 +61,40 @@ impl Run {
             }
             _ => {
                 let shape = Shape { cpus: self.cpus, memory: options.memory, ..Default::default() };
-                start(&ramet.template(&self.source, &shape)?, options)?
+                let template = ramet.template(&self.source, &shape).map_err(anyhow::Error::from);
+                let neither =
+                    || format!("there is no snapshot named {}, and as an image", self.source);
+                start(
+                    &if self.source.parse::<Name>().is_ok() && self.source != "builtin" {
+                        template.with_context(neither)
+                    } else {
+                        template
+                    }?,
+                    options,
+                )?
             }
         };
 
         output::warn_of_fallback(&run.info);
-        let resize = self.exec.tty.then(|| (ramet.clone(), run.info.name));
+        output::tell_picked_ports(&run.info);
+        let vm = &run.info.name;
+        let resize = self.exec.tty.then(|| (ramet.clone(), vm.clone()));
         let session = Session::begin(Some(run.vm), resize)?;
         match run.session {
-            Joined::Process(process) => session.command(process, stdin, self.exec.tty),
-            Joined::Console(_) if has_command || timeout.is_some() => {
+            Joined::Process(mut process) => {
+                if self.copies.any_in() {
+                    self.copies.copy_in(ramet, vm)?;
+                    process = ramet.exec(vm, command)?;
+                    if !input {
+                        drop(process.stdin()?);
+                    }
+                }
+                session
+                    .command_then(process, stdin, self.exec.tty, || self.copies.copy_out(ramet, vm))
+            }
+            Joined::Console(_) if has_command || timeout.is_some() || self.copies.any() => {
                 bail!(
-                    "{} is bare, and runs no commands; leave out the command and --timeout",
+                    "{} is bare, and runs no commands; leave out the command, copies and --timeout",
                     self.source
                 )
             }

@@ -40,6 +40,21 @@ pub enum Command {
         #[arg(default_value = "-")]
         file: PathBuf,
     },
+    /// Store a snapshot in an OCI registry
+    Push {
+        name: Name,
+        /// REGISTRY/REPOSITORY[:TAG]
+        reference: String,
+    },
+    /// Make a snapshot from one in an OCI registry
+    Pull {
+        name: Name,
+        /// REGISTRY/REPOSITORY[:TAG][@DIGEST]
+        reference: String,
+        /// Take the place of a snapshot with this name
+        #[arg(long)]
+        replace: bool,
+    },
     /// Make a snapshot from an archive
     Import {
         name: Name,
@@ -60,6 +75,14 @@ impl Command {
             Self::Save { vm, name, replace } => output::line(ramet.save(&vm, &name, replace)?.name),
             Self::Ls(format) => survey::snapshots(ramet, format),
             Self::Inspect { name } => output::json(&ramet.inspect_snapshot(&name)?),
+            Self::Push { name, reference } => {
+                let pushed = ramet.push(&name, &reference)?;
+                output::note(format_args!("sent {}", output::size(pushed.sent_bytes)));
+                output::line(pushed.reference)
+            }
+            Self::Pull { name, reference, replace } => {
+                output::line(ramet.pull(&reference, &name, replace)?.name)
+            }
             Self::Export { name, file } => export(ramet, &name, &file),
             Self::Import { name, file, replace } => {
                 let mut input: Box<dyn io::Read> = match file == Path::new("-") {

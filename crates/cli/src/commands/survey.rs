@@ -13,7 +13,7 @@ pub struct Format {
 }
 
 impl Format {
-    fn print<T: serde::Serialize>(
+    pub fn print<T: serde::Serialize>(
         self,
         items: &[T],
         header: &str,

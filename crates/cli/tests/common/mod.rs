@@ -89,6 +89,7 @@ impl Home {
         command.env("RAMET_HOME", &self.path).env("RAMET_HOST", self.host);
         command.env("RAMET_CACHE", scratch().join("cache"));
         command.env("RAMET_EMULATED_MEMORY_MIB", "8192");
+        command.env("RAMET_OFFLINE", "true");
         command
     }
 
@@ -158,6 +159,7 @@ impl Home {
         (config.binary, config.host) = (BINARY.into(), self.host.parse().unwrap());
         config.cache = Some(scratch().join("cache"));
         config.emulated_memory_mib = 8192;
+        config.offline = true;
         ramet_manager::Ramet::open(config).unwrap()
     }
 }

@@ -4,6 +4,7 @@
 
 mod remote;
 pub mod service;
+pub mod tunnel;
 
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
@@ -15,7 +16,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Context;
 use crate::local::{BootFiles, FirstRequest, Local, NewVm};
-use crate::{Check, Clones, Grants, Name, RestoreOptions, Result, SnapshotInfo, VmInfo};
+use crate::name::Id;
+use crate::{Check, Clones, Grants, Name, Port, RestoreOptions, Result, SnapshotInfo, VmInfo};
 
 #[derive(Debug)]
 pub enum Host {
@@ -28,6 +30,8 @@ pub enum Host {
 pub enum Target {
     Agent,
     Console,
+    /// Nothing crosses, and the connection ends when the VMM does.
+    Lifetime,
 }
 
 /// For each method of [`Local`] listed: a variant of `Call`, a method of [`Host`], and an arm of the
@@ -107,6 +111,9 @@ calls! {
         has_blob(name: Name) -> bool;
         has_disk(name: Name) -> bool;
         seal_disk(vm: Name, name: Name) -> ();
+        remove_family(kind: String) -> ();
+        find_layers(layers: Vec<Id>) -> Vec<Option<Name>>;
+        record_ports(name: Name, ports: Vec<Port>) -> ();
         gc(dry_run: bool) -> Vec<String>;
         doctor() -> Vec<Check>;
     }
@@ -114,9 +121,12 @@ calls! {
         put_blob(name: Name, size: u64) -> ();
         put_disk(name: Name, pages: u64) -> ();
         import(name: Name, replace: bool) -> SnapshotInfo;
+        import_layers(name: Name, replace: bool, layers: Vec<(Id, Option<Name>)>, seal: Id) -> SnapshotInfo;
     }
     downloads {
         export(name: Name);
+        export_state(name: Name);
+        export_layer(name: Name, layer: Id);
         logs(name: Name);
     }
 }
@@ -126,6 +136,7 @@ calls! {
 enum Request {
     Call(Box<Call>),
     Connect(Name, Target),
+    Tunnel(Name),
     BootThrowaway(Box<NewVm>),
     Run(Name, Box<RestoreOptions>, FirstRequest),
 }

@@ -30,6 +30,7 @@ pub fn serve(config: Config) -> io::Result<()> {
     let local = Local::new(Config { cpu_fence, arm_at_spawn, ..config });
     let (stream, _lifeline) = match request {
         Request::Call(call) => return call.carry_out(&local, &caller),
+        Request::Tunnel(vm) => return super::tunnel::inner_end(&local, &vm, caller),
         Request::Connect(vm, target) => {
             let stream = local.connect(vm, target);
             wire::send(&caller, &stream.as_ref().map(drop))?;

@@ -35,11 +35,7 @@ impl Local {
             archive.include_checksum(true)?;
             let threads = std::thread::available_parallelism()?.get().min(8);
             archive.multithread(threads.try_into().unwrap_or(1))?;
-            let state = state.to_bytes()?;
-            archive.write_all(
-                &[&MAGIC[..], &VERSION.to_le_bytes(), &(state.len() as u64).to_le_bytes(), &state]
-                    .concat(),
-            )?;
+            write_state(&state, &mut archive)?;
             for (chain, pages) in &chains {
                 let mut stream = PageWriter::new(&mut archive);
                 stream.copy_chain(chain, *pages)?;
@@ -55,8 +51,8 @@ impl Local {
             return Err(self.snapshots.taken(&name));
         }
         let mut archive = BufReader::new(zstd::Decoder::new(input).cannot("read the archive")?);
-        let mut state = read_state(&mut archive).cannot("read the archive")?;
-        let mut manifest = Manifest::from_sections(&state)?;
+        let state = read_state(&mut archive).cannot("read the archive")?;
+        let manifest = Manifest::from_sections(&state)?;
         manifest.check_runs_on(&self.facts()?.platform)?;
 
         let (staging, spec) = (Staging::new(&self.config.home)?, &manifest.spec);
@@ -71,8 +67,26 @@ impl Local {
             return Err(Error::invalid("the archive goes on after its last page"));
         }
 
+        self.publish_import(
+            staging,
+            state,
+            Manifest { pages, stored_bytes, ..manifest },
+            name,
+            replace,
+        )
+    }
+
+    /// `manifest` lists the layers that are in `staging`.
+    pub(super) fn publish_import(
+        &self,
+        staging: Staging,
+        mut state: Sections,
+        manifest: Manifest,
+        name: Name,
+        replace: bool,
+    ) -> Result<SnapshotInfo> {
         // With the id that it claims, it could pass for the origin of a running VM.
-        manifest = Manifest { id: Id::random(), parent: None, pages, stored_bytes, ..manifest };
+        let mut manifest = Manifest { id: Id::random(), parent: None, ..manifest };
         manifest.plan(&staging.0, COPY_BUDGET)?;
         state.put(&manifest);
         write_manifest(&staging.0, &state)?;
@@ -81,7 +95,14 @@ impl Local {
     }
 }
 
-fn read_state(archive: &mut impl Read) -> ramet_snapshot::Result<Sections> {
+pub fn write_state(state: &Sections, to: &mut dyn Write) -> ramet_snapshot::Result<()> {
+    let state = state.to_bytes()?;
+    Ok(to.write_all(
+        &[&MAGIC[..], &VERSION.to_le_bytes(), &(state.len() as u64).to_le_bytes(), &state].concat(),
+    )?)
+}
+
+pub fn read_state(archive: &mut impl Read) -> ramet_snapshot::Result<Sections> {
     let (mut magic, mut version, mut length) = ([0; 8], [0; 4], [0; 8]);
     let foreign =
         |error: io::Error| io::Error::other(format!("it is not a Ramet archive ({error})"));

@@ -112,6 +112,7 @@ impl Local {
             generation: Id::random(),
             restore: None,
             timings: Vec::new(),
+            ports: Vec::new(),
         };
         self.regrant(&mut record, grants)?;
         Ok(record)
@@ -121,6 +122,14 @@ impl Local {
     pub(super) fn regrant(&self, record: &mut Record, grants: Grants) -> Result<()> {
         record.grants = grants.or(record.grants.clone());
         record.grants.cpu.policy(record.spec.vcpus)?;
+        if record.spec.linux.is_none()
+            && (record.grants.network.is_some() || !record.grants.ports.is_empty())
+        {
+            return Err(Error::invalid(
+                "a bare VM has no network; leave out --net, --allow and -p",
+            ));
+        }
+        record.ports.clear();
         record.cgroup = Parent::find(&self.config).map(|parent| parent.leaf(record.id));
         record.api = ramet_vmm::api::VERSION;
         Ok(())
@@ -158,6 +167,18 @@ impl Local {
 
     pub(super) fn blob_path(&self, name: &Name) -> std::path::PathBuf {
         self.config.home.join("blobs").join(name.as_str())
+    }
+
+    /// Removes the disks and templates whose names were made with this `kind`.
+    pub fn remove_family(&self, kind: String) -> Result<()> {
+        for shelf in [&self.snapshots, &self.disks] {
+            let names = shelf
+                .names()?
+                .into_iter()
+                .filter(|name| name.as_str().starts_with(&format!("_{kind}-")));
+            super::survey::still_there(names.map(|name| shelf.remove(&name)))?;
+        }
+        Ok(())
     }
 
     pub fn has_disk(&self, name: Name) -> Result<bool> {

@@ -150,10 +150,13 @@ impl Loading {
         let folder = &this.vm.folder;
         let listener =
             folder.remove_file(SOCKET).and_then(|()| UnixListener::bind(folder.short_path(SOCKET)));
+        let link = this.vm.record.grants.network.as_ref().map(|_| super::packet_pair()).transpose();
         let wiring = Wiring {
             listener: Fd::new(listener.cannot("make the VM's socket")?),
             log: Fd::new(folder.writable(LOG, OFlags::APPEND).cannot("open the VM's log")?),
-            network: None,
+            network: link
+                .cannot("make the network's link")?
+                .map(|(near, far)| (Fd::new(near), Fd::new(far))),
             first_stream: first_stream.map(Fd::new),
         };
         let inside: Timings = this.vm.vmm().answer(&this.lifeline, LOAD_PATIENCE)?;
@@ -215,7 +218,7 @@ pub fn next_generation(vm: &mut Vm, booting: bool, same_identity: bool) -> Gener
         identity: (!same_identity).then(|| identity(&vm.name)),
         defaults: booting.then(|| linux.defaults.clone()),
         added_memory: Vec::new(),
-        network: false,
+        network: vm.record.grants.network.is_some(),
     });
     let added_gib = u32::try_from(vm.record.spec.layout.added >> 30).unwrap_or(0);
     let patience = if booting { BOOT_PATIENCE } else { WAKE_PATIENCE };

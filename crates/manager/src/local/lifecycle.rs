@@ -86,6 +86,7 @@ impl Local {
     pub fn connect(&self, name: Name, target: Target) -> Result<UnixStream> {
         let vm = Seen::look(&self.config.home, &name)?;
         match target {
+            Target::Lifetime => vm.vmm().watch(),
             Target::Console => {
                 vm.permit(Action::Capture).and_then(|()| vm.vmm().dial(&Request::Console))
             }

@@ -9,7 +9,9 @@ mod failpoint;
 mod fork;
 mod gc;
 mod launch;
+mod layered;
 mod lifecycle;
+mod network;
 mod restore;
 pub mod spawn;
 mod store;
@@ -20,10 +22,12 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::sync::OnceLock;
 
+pub use archive::read_state;
 pub use boot::NewVm;
 pub use facts::{check_linux_guests, has_hardware_virtualization};
+pub use network::packet_pair;
 pub use restore::FirstRequest;
-pub use store::{BootFiles, DISK_SIZES, Folder, Linux, Spec, Staging};
+pub use store::{BootFiles, DISK_SIZES, Folder, Linux, Manifest, Spec, Staging, names_in};
 
 use self::facts::{Facts, open_kvm};
 use self::failpoint::failpoint;

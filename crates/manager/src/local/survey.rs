@@ -58,7 +58,7 @@ impl Local {
 }
 
 /// Leaves out what was removed between the listing and the look.
-fn still_there<T>(all: impl Iterator<Item = Result<T>>) -> Result<Vec<T>> {
+pub(super) fn still_there<T>(all: impl Iterator<Item = Result<T>>) -> Result<Vec<T>> {
     all.filter(|one| !one.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound))
         .collect()
 }

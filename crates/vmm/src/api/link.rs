@@ -40,7 +40,7 @@ impl Fd {
     }
 
     /// For the receiver, who is the only holder.
-    pub(crate) fn take<T: From<OwnedFd>>(self) -> T {
+    pub fn take<T: From<OwnedFd>>(self) -> T {
         OwnedFd::from(Arc::into_inner(self.0).expect("a received descriptor is not shared")).into()
     }
 }

@@ -89,6 +89,8 @@ pub enum Request {
     Rewind(Generation),
     /// Asks a Linux guest to power off.
     Shutdown,
+    /// The answer is the network's end of the link, unless it has been taken.
+    TakeLink,
 }
 
 /// What a VM needs to run, and not to be built: the manager prepares it meanwhile.
@@ -96,8 +98,8 @@ pub enum Request {
 pub struct Wiring {
     pub listener: Fd,
     pub log: Fd,
-    /// A packet socket to the network process.
-    pub network: Option<Fd>,
+    /// The two ends of a packet socket. The guest's packets wait in it until the second is taken.
+    pub network: Option<(Fd, Fd)>,
     /// A socket to join to the agent, or to COM1 of a bare VM, before the guest runs.
     pub first_stream: Option<Fd>,
 }

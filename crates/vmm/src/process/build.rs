@@ -65,6 +65,7 @@ pub fn build(launch: Launch) -> Result<(Vmm, Timings)> {
         console: Console::default(),
         channel,
         network: None,
+        spare_link: None,
         parent: origin.as_ref().map(|origin| origin.id),
         origin,
         last_capture: None,

@@ -31,6 +31,8 @@ struct Vmm {
     /// A bare VM has none.
     channel: Option<Channel>,
     network: Option<(OwnedFd, Interest)>,
+    /// The other end of the link, until the network process has it.
+    spare_link: Option<crate::api::Fd>,
     /// What the VM was restored from.
     origin: Option<Origin>,
     /// What the pages that may have changed are relative to, and the capture that may replace it.

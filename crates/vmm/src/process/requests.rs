@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use ramet_protocol::poll::{Interest, Ready};
+use rustix::net::SendFlags;
 use serde::Serialize;
 
 use super::turn::Requests;
@@ -69,6 +70,7 @@ impl Vmm {
             ),
             Request::Rewind(generation) => reply(to, fatal(self.rewind(generation))),
             Request::Shutdown => reply(to, self.shut_down()),
+            Request::TakeLink => reply(to, Ok(self.spare_link.take())),
             Request::Agent | Request::Console => Ok(()),
         }
     }
@@ -76,7 +78,8 @@ impl Vmm {
     fn begin(&mut self, wiring: Wiring, generation: Generation) -> Result<()> {
         self.listener = Some(wiring.listener.take::<UnixListener>());
         self.console.log_to(wiring.log.take());
-        self.network = wiring.network.map(|link| (link.take(), Interest::empty()));
+        (self.network, self.spare_link) =
+            wiring.network.map(|(near, far)| ((near.take(), Interest::empty()), far)).unzip();
         self.start_generation(generation, wiring.first_stream.map(|stream| stream.take()))
     }
 
@@ -193,6 +196,9 @@ impl Vmm {
             devices.block.with_device(|block| block.disk.rewind())?;
         }
         self.machine.rewind(&origin.state)?;
+        // A message of one byte tells the network that the guest has forgotten its connections.
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        self.network.iter().for_each(|(link, _)| _ = rustix::net::send(link, &[0], flags));
         (self.parent, self.last_capture) = (Some(origin.id), None);
         self.start_generation(generation, None)
     }

@@ -43,8 +43,19 @@ impl Layers {
     /// Adds a layer with the pages of `stream` that differ from these layers, which are in `folder`.
     /// Returns how many bytes it stores.
     pub fn add_changes(&mut self, folder: &Folder, pages: u64, stream: impl Read) -> Result<u64> {
+        self.add_changes_as(Id::random(), folder, pages, stream)
+    }
+
+    /// `id` must be of no layer with other contents.
+    pub fn add_changes_as(
+        &mut self,
+        id: Id,
+        folder: &Folder,
+        pages: u64,
+        stream: impl Read,
+    ) -> Result<u64> {
         let placement = if self.0.is_empty() { Placement::InPlace } else { Placement::Packed };
-        let (id, parent) = (Id::random(), self.open(folder)?);
+        let parent = self.open(folder)?;
         let layer =
             write_layer(folder, &id, pages, placement, |to| to.add_changes(stream, &parent))?;
         if layer.is_empty() {

@@ -98,10 +98,17 @@ impl Seen {
             cpus: spec.vcpus,
             memory_bytes: spec.layout.bytes(),
             max_memory_bytes: spec.layout.capacity,
+            disk_bytes: spec
+                .linux
+                .as_ref()
+                .map_or(0, |linux| linux.disk_pages * ramet_snapshot::PAGE),
             generation_id: self.record.generation.to_string(),
             cgroup: cgroup.as_ref().ok().filter(|_| live).map(Leaf::cpu_folder),
             uncapped: cgroup.as_ref().err().cloned(),
             cpu: self.record.grants.cpu.policy(spec.vcpus)?,
+            network: self.record.grants.network.clone(),
+            requested_ports: self.record.grants.ports.clone(),
+            ports: if live { self.record.ports.clone() } else { Vec::new() },
             restore: self.record.restore.clone(),
             timings_us: self.record.timings.iter().cloned().collect(),
             usage: None,

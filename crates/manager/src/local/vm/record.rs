@@ -17,7 +17,7 @@ use serde_bytes::ByteBuf;
 use crate::local::cgroup::Leaf;
 use crate::local::store::{Layers, Pages, Spec};
 use crate::name::Id;
-use crate::{Grants, Name, RestoreInfo, State};
+use crate::{Grants, Name, Port, RestoreInfo, State};
 
 const SLOT: u64 = 8 << 20;
 
@@ -49,6 +49,8 @@ pub struct Record {
     pub generation: Id,
     pub restore: Option<RestoreInfo>,
     pub timings: Timings,
+    /// Where the ports of its present VMM are bound.
+    pub ports: Vec<Port>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

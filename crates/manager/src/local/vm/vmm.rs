@@ -74,9 +74,14 @@ impl Vmm<'_> {
 
     /// Sends a request on a new connection.
     pub fn dial(&self, request: &Request) -> Result<UnixStream> {
-        let socket = UnixStream::connect(self.0.short_path(SOCKET)).map_err(|e| self.lost(&e))?;
+        let socket = self.watch()?;
         link::send(&socket, request).map_err(|error| self.lost(&error))?;
         Ok(socket)
+    }
+
+    /// A connection that carries nothing, and ends when the VMM does.
+    pub fn watch(&self) -> Result<UnixStream> {
+        UnixStream::connect(self.0.short_path(SOCKET)).map_err(|error| self.lost(&error))
     }
 
     pub fn ask<T: DeserializeOwned>(&self, request: &Request, patience: Duration) -> Result<T> {
