@@ -1,10 +1,11 @@
-//! Ramet, through its command line and with its default settings.
+//! Ramet with its default settings, through its command line unless a method says otherwise.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use ramet_manager::{Config, RestoreOptions};
 use rustix::process::Signal;
 use serde_json::Value;
 
@@ -20,6 +21,7 @@ pub struct Ramet {
     binary: PathBuf,
     kernel: PathBuf,
     home: PathBuf,
+    api: ramet_manager::Ramet,
 }
 
 /// A named VM, which is removed when this is dropped.
@@ -31,7 +33,10 @@ pub struct Vm<'a> {
 impl Ramet {
     pub fn prepare(binary: Option<&Path>, kernel: &Path, home: PathBuf) -> Result<Self> {
         let binary = binary.map_or_else(build, |given| Ok(given.to_owned()))?;
-        let this = Self { binary, kernel: kernel.to_owned(), home };
+        let mut config = Config::default();
+        (config.home, config.binary) = (home.clone(), binary.clone());
+        let api = ramet_manager::Ramet::open(config)?;
+        let this = Self { binary, kernel: kernel.to_owned(), home, api };
         this.boot()?.save(BASE)?;
         Ok(this)
     }
@@ -116,6 +121,16 @@ impl<'a> Vm<'a> {
 
     pub fn restore(&self, snapshot: &str) -> Result<()> {
         self.ramet.output(&["restore", &self.name, snapshot]).map(drop)
+    }
+
+    /// The same as [`Self::restore`], through the Rust API.
+    pub fn restore_by_api(&self, snapshot: &str) -> Result<()> {
+        self.ramet.api.restore(
+            &self.name.parse()?,
+            &snapshot.parse()?,
+            RestoreOptions::default(),
+        )?;
+        Ok(())
     }
 
     pub fn fork(&self) -> Result<Vm<'a>> {
