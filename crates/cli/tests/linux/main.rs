@@ -3,6 +3,11 @@
 mod commands;
 #[path = "../common/mod.rs"]
 mod common;
+mod emulated_host;
+mod identity;
+#[path = "../common/rewinding.rs"]
+mod rewinding;
+mod storage;
 
 use std::sync::LazyLock;
 

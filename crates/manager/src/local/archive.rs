@@ -90,7 +90,7 @@ impl Local {
         manifest.plan(&staging.0, COPY_BUDGET)?;
         state.put(&manifest);
         write_manifest(&staging.0, &state)?;
-        self.snapshots.publish(staging, &name, replace)?;
+        self.snapshots.publish(&staging, &name, replace)?;
         self.inspect_snapshot(name)
     }
 }

@@ -224,6 +224,6 @@ impl Local {
         let mut sections = Sections::default();
         sections.put(&ImageDisk(layers));
         write_manifest(&staging.0, &sections)?;
-        self.disks.publish(staging, name, true)
+        self.disks.publish(&staging, name, true)
     }
 }

@@ -58,9 +58,10 @@ impl Local {
         // The first restore tries again, and says why if it fails too.
         _ = captured.snapshot()?.flatten();
         captured.become_parent_of(&mut vm)?;
-        self.snapshots.publish(captured.staging, &name, replace)?;
+        self.snapshots.publish(&captured.staging, &name, replace)?;
         vm.record_mut().parent.iter_mut().for_each(|(parent, _)| parent.name = Some(name.clone()));
         vm.enter(vm.record.state)?;
+        drop(vm);
         self.inspect_snapshot(name)
     }
 

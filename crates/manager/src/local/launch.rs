@@ -192,12 +192,14 @@ impl Resumed {
         this.watch.lap("resume");
         let record = this.vm.record_mut();
         (record.timings, record.reason) = (this.watch.finish(), None);
-        this.vm.enter(State::Running)?;
+        // The record comes last, so that one that says "running" is never of a VMM about to end.
         if !this.vm.record.throwaway {
             // A guest that has ended already is for the next command to notice.
             _ = link::send(&this.lifeline, &Request::Detach)
                 .map(|()| link::receive::<Answer<()>>(&this.lifeline));
         }
+        failpoint("detached");
+        this.vm.enter(State::Running)?;
         Ok((this.vm, this.lifeline))
     }
 }

@@ -50,6 +50,10 @@ impl Folder {
         self.dir.lock_shared()
     }
 
+    pub fn unlock(&self) {
+        _ = self.dir.unlock();
+    }
+
     pub fn read_only(&self, name: &str) -> io::Result<File> {
         self.open_file(name, OFlags::RDONLY, Mode::empty())
     }
@@ -130,7 +134,7 @@ impl Folder {
 impl Drop for Folder {
     /// A child that was forked a moment ago may still share the descriptor.
     fn drop(&mut self) {
-        _ = self.dir.unlock();
+        self.unlock();
     }
 }
 

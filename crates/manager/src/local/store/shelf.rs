@@ -27,7 +27,8 @@ impl Staging {
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        _ = std::fs::remove_dir_all(&self.0.path);
+        self.0.unlock();
+        _ = destroy(&self.0.path);
     }
 }
 
@@ -69,8 +70,9 @@ impl Shelf {
         Err(self.missing(name))
     }
 
-    /// Once this returns, the entry lasts through a power cut.
-    pub fn publish(&self, staging: Staging, name: &Name, replace: bool) -> Result<()> {
+    /// Once this returns, the entry lasts through a power cut. What it replaced is left in `staging`,
+    /// and dropping that waits for its readers: hold no VM's lock then, for they may want it.
+    pub fn publish(&self, staging: &Staging, name: &Name, replace: bool) -> Result<()> {
         let action = || format!("publish {} {name}", self.noun);
         staging.0.names().and_then(|files| staging.0.sync(files)).cannot(action())?;
         std::fs::create_dir_all(&self.path).cannot(action())?;
@@ -86,8 +88,9 @@ impl Shelf {
         }
         failpoint("published");
         let sync = |path: &Path| std::fs::File::open(path)?.sync_all();
-        sync(&self.path).and_then(|()| sync(&self.home)).cannot(action())?;
-        destroy(&from).cannot(action())
+        let synced = sync(&self.path).and_then(|()| sync(&self.home));
+        staging.0.unlock();
+        synced.cannot(action())
     }
 
     pub fn remove(&self, name: &Name) -> Result<()> {

@@ -1,0 +1,72 @@
+//! Timers, registers and the console, across snapshots.
+
+use crate::common::{Console, Home, eventually, scaled};
+
+/// Waits until every vCPU has slept and woken again.
+fn assert_ticking(console: &mut Console) {
+    let before = console.ticks().unwrap();
+    eventually("every timer fires", || {
+        console.ticks().unwrap().iter().zip(&before).all(|(now, then)| *now > then + 1)
+    });
+}
+
+#[test]
+fn timers_and_vector_registers_survive_generations_of_snapshots() {
+    let home = Home::native();
+    let (mut vm, mut console) = home.boot_probe("--memory 64M --cpus 3");
+    console.watch_sse(9).unwrap();
+    console.timers(3_000_000).unwrap();
+    for _ in 0..scaled(25, 300) {
+        let fork = home.start_one(&format!("fork {vm}"));
+        assert_ticking(&mut console);
+        (console, vm) = (fork.console(), fork);
+    }
+    assert_ticking(&mut console);
+    let status = console.status().unwrap();
+    assert!(
+        status.sse_checks > 0 && (status.sse_errors, status.tsc_reversals) == (0, 0),
+        "{status:?}"
+    );
+}
+
+#[test]
+fn all_32_vcpus_come_back() {
+    let home = Home::native();
+    let snapshot = home.boot_probe("--memory 64M --cpus 32").0.save();
+    let mut clone = home.attach(&format!("run {snapshot}"));
+    assert_eq!(clone.info().unwrap().cpus, 32);
+    clone.fill(0..4096, 3).unwrap();
+    assert_eq!(clone.check(0..4096, 3).unwrap(), 0);
+}
+
+#[test]
+fn output_goes_on_after_a_snapshot_in_the_middle_of_it() {
+    let home = Home::native();
+    let (vm, mut console) = home.boot_probe("--memory 64M");
+    console.count().unwrap();
+    let mut last = console.next_count().unwrap();
+    for _ in 0..scaled(3, 100) {
+        let mut clone = Console::spawn(&mut home.command(&format!("run {}", vm.save())));
+        // The first line is the tail of one that the snapshot cut.
+        let [_, first, second] = [(); 3].map(|()| clone.next_count().unwrap());
+        assert_eq!(second, first + 1);
+        while last < second {
+            last += 1;
+            assert_eq!(console.next_count().unwrap(), last, "the source loses nothing");
+        }
+    }
+}
+
+#[test]
+fn pausing_a_vm_as_it_starts_never_fails() {
+    let home = Home::native();
+    let snapshot = home.boot_probe("--memory 64M --cpus 4").0.save().parse().unwrap();
+    let api = home.api();
+    for _ in 0..scaled(20, 500) {
+        let vm = api.clone_snapshot(&snapshot, ramet_manager::Clones::Count(1), Default::default());
+        let vm = vm.unwrap().remove(0).name;
+        api.pause(&vm).and_then(|()| api.resume(&vm)).unwrap();
+        ramet_probe::Probe::new(api.console(&vm).unwrap()).ping().unwrap();
+        api.remove(&vm, true).unwrap();
+    }
+}

@@ -1,0 +1,148 @@
+//! `kill -9` of the manager, at every fail point and at random times.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::Stdio;
+use std::time::Duration;
+
+use crate::common::{Home, Vm, scaled};
+use crate::cpu_limits::{ceiling, cgroup_of};
+use crate::{FILLED, assert_clean};
+
+/// `BASE` and `OTHER` are snapshots, and `vm` is a clone of `BASE`.
+const COMMANDS: [&str; 9] = [
+    "clone BASE --name new",
+    "clone BASE --name new --restore-mode copy",
+    "fork vm --name new",
+    "restore vm OTHER",
+    "restore vm BASE",
+    "snapshot save vm saved",
+    "hibernate vm",
+    "resume vm",
+    "rm -f vm",
+];
+
+struct Scene {
+    home: Home,
+    base: String,
+    other: String,
+}
+
+impl Scene {
+    /// The guest prints without end, so its log shows whether it has run at all.
+    fn new() -> Self {
+        let home = Home::native();
+        let (vm, mut console) = home.boot_probe("--memory 64M --cpu-quota-us 20000");
+        console.fill(FILLED, 1).unwrap();
+        console.count().unwrap();
+        let (base, other) = (vm.save(), vm.save());
+        drop((console, vm));
+        Self { home, base, other }
+    }
+
+    /// Runs `line` under `kill`, and checks all that must hold after. Returns whether it was killed.
+    fn attempt(
+        &self,
+        line: &str,
+        kill: impl FnOnce(&mut std::process::Command) -> std::process::ExitStatus,
+    ) -> bool {
+        let home = &self.home;
+        let vm = home.start_one(&format!("clone {} --name vm --cpu-quota-us 20000", self.base));
+        let parent = cgroup_of(&vm).parent().unwrap().to_owned();
+        if line.starts_with("resume") {
+            home.ok("hibernate vm");
+        }
+        let mut command =
+            home.command(&line.replace("BASE", &self.base).replace("OTHER", &self.other));
+        let status = kill(command.stdout(Stdio::null()).stderr(Stdio::null()));
+        assert!(status.success() || status.signal() == Some(9), "{line}: {status}");
+
+        let cgroups = || {
+            std::fs::read_dir(&parent)
+                .into_iter()
+                .flatten()
+                .map(|e| e.unwrap().path())
+                .filter(|p| p.is_dir())
+        };
+        if cgroups().any(|cgroup| ceiling(&cgroup).is_none()) {
+            // Only the newest VMM can be unarmed. Its guest must have said nothing.
+            let log =
+                || {
+                    std::fs::read(home.path.join(format!(
+                        "vms/{}/log",
+                        if line.contains("new") { "new" } else { "vm" }
+                    )))
+                };
+            let before = log().unwrap_or_default();
+            assert!(before.is_empty() || !line.contains("new"), "{line}: the guest ran uncapped");
+            std::thread::sleep(Duration::from_millis(20));
+            assert_eq!(log().unwrap_or_default(), before, "{line}: the guest is running uncapped");
+        }
+
+        home.ok("gc");
+        assert_eq!(home.ok("gc"), "", "{line}: one gc is enough");
+        let vms = home.json("ls --json");
+        let running = vms.as_array().unwrap().iter().filter(|vm| !vm["pid"].is_null());
+        assert_eq!(cgroups().count(), running.count(), "{line}: {vms}");
+        assert!(cgroups().all(|cgroup| ceiling(&cgroup).is_some()));
+        self.check_vm(&vm, line);
+        if home.names("snapshot ls").contains(&"saved".into()) {
+            home.ok("snapshot verify saved");
+            home.ok("snapshot rm saved");
+        }
+        drop((vm, Vm { home, name: "new".into() }));
+        assert_clean(home);
+        !status.success()
+    }
+
+    /// Whatever was done to it, the VM's memory is whole and can be saved again.
+    fn check_vm(&self, vm: &Vm, line: &str) {
+        let home = &self.home;
+        if !home.names("ls").contains(&vm.name) {
+            return assert!(line.starts_with("rm"));
+        }
+        match vm.inspect()["state"].as_str().unwrap() {
+            "running" => {}
+            "hibernated" => _ = home.ok("resume vm"),
+            "quarantined" => {
+                ["start vm", "resume vm"]
+                    .iter()
+                    .for_each(|line| home.refuses(line, "a restore died midway"));
+                home.ok(&format!("restore vm {}", self.base));
+            }
+            state => {
+                return assert!(state == "stopped" && line.starts_with("rm"), "{line}: {state}");
+            }
+        }
+        let fork = home.start_one("fork vm");
+        assert_eq!(fork.console().check(FILLED, 1).unwrap(), 0, "{line}");
+    }
+}
+
+#[test]
+fn a_kill_at_any_fail_point_leaves_nothing_uncapped_and_nothing_that_gc_cannot_mend() {
+    let scene = Scene::new();
+    for line in COMMANDS {
+        let killed_at = |point: &u32| {
+            scene.attempt(line, |command| {
+                command.env("RAMET_FAILPOINT", point.to_string()).status().unwrap()
+            })
+        };
+        assert!(
+            (0..).take_while(killed_at).count() >= 2,
+            "{line} has fail points in a debug build"
+        );
+    }
+}
+
+#[test]
+fn nor_does_a_kill_at_a_random_time() {
+    let (scene, mut random) = (Scene::new(), fastrand::Rng::with_seed(6));
+    for line in COMMANDS.iter().cycle().take(scaled(27, 450)) {
+        scene.attempt(line, |command| {
+            let mut child = command.spawn().unwrap();
+            std::thread::sleep(Duration::from_micros(random.u64(..8000)));
+            child.kill().unwrap();
+            child.wait().unwrap()
+        });
+    }
+}

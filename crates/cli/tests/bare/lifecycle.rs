@@ -1,0 +1,117 @@
+//! The states of a VM, and commands that race.
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::common::{Home, eventually, scaled};
+use crate::{FILLED, assert_clean, filled};
+
+#[test]
+fn a_paused_guest_makes_no_progress_and_can_be_saved() {
+    let home = Home::native();
+    let (vm, mut console) = home.boot_probe("--memory 64M");
+    console.count().unwrap();
+    home.ok(&format!("pause {vm}"));
+    let said = home.ok(&format!("logs {vm}"));
+    home.attach(&format!("run {}", vm.save()));
+    assert!(vm.inspect()["state"] == "paused" && home.ok(&format!("logs {vm}")) == said);
+    home.ok(&format!("resume {vm}"));
+    console.ping().unwrap();
+}
+
+#[test]
+fn hibernation_ends_the_process_and_keeps_memory_and_identity() {
+    let home = Home::native();
+    let vm = home.start_one(&format!("clone {} --cpu-weight 77", filled(&home, "")));
+    vm.console().poke(5, 9).unwrap();
+    let before = vm.inspect();
+    home.ok(&format!("hibernate {vm}"));
+    assert!(
+        vm.inspect()["pid"].is_null()
+            && !std::path::Path::new(before["cgroup"].as_str().unwrap()).exists()
+    );
+    home.refuses(&format!("start {vm}"), "is hibernated; `ramet resume");
+    home.ok(&format!("resume {vm}"));
+    assert_eq!(vm.console().check(FILLED, 1).unwrap(), 1);
+    let after = vm.inspect();
+    assert!(after["generation_id"] == before["generation_id"] && after["cpu"] == before["cpu"]);
+}
+
+#[test]
+fn a_vmm_that_ends_is_noticed_with_the_reason_and_starts_cold() {
+    let home = Home::native();
+    let (vm, mut console) = home.boot_probe("--memory 64M");
+    let stopped_because = |why: &str| {
+        eventually("the VM has stopped", || vm.inspect()["state"] == "stopped");
+        home.refuses(&format!("fork {vm}"), why);
+        home.ok(&format!("start {vm}"));
+        assert_eq!(vm.console().peek(1).unwrap(), Some(0));
+    };
+    console.poke(1, 4).unwrap();
+    console.off().unwrap();
+    assert!(console.child.wait().unwrap().success());
+    stopped_because("rebooted");
+    let pid = Pid::from_raw(vm.inspect()["pid"].as_i64().unwrap().try_into().unwrap());
+    kill_process(pid.unwrap(), Signal::KILL).unwrap();
+    stopped_because("was killed");
+    home.ok(&format!("stop {vm}"));
+    stopped_because("stopped by force");
+}
+
+#[test]
+fn a_run_leaves_nothing_however_it_ends() {
+    let home = Home::native();
+    let snapshot = filled(&home, "");
+    let mut run = home.attach(&format!("run {snapshot}"));
+    run.off().unwrap();
+    assert!(run.child.wait().unwrap().success());
+    drop(home.attach(&format!("run {snapshot}")));
+    assert_clean(&home);
+    home.attach(&format!("run {snapshot}")).child.kill().unwrap();
+    eventually("the VM is gone", || home.names("ls").is_empty());
+    assert_clean(&home);
+}
+
+#[test]
+fn fifty_racing_commands_end_in_a_valid_state() {
+    let home = Home::native();
+    let base = filled(&home, "");
+    let mut random = fastrand::Rng::with_seed(4);
+    for _ in 0..scaled(2, 20) {
+        let racers: Vec<_> = (0..50)
+            .map(|_| {
+                let (vm, other, snapshot) = (random.u8(..3), random.u8(..3), random.u8(..2));
+                let line = match random.u8(..14) {
+                    0..=2 => format!("clone {base} --name v{vm}"),
+                    3 => format!("clone s{snapshot} --name v{vm}"),
+                    4 => format!("fork v{other} --name v{vm}"),
+                    5 => format!("snapshot save v{vm} s{snapshot} --replace"),
+                    6 => format!("snapshot rm s{snapshot}"),
+                    7 => format!("restore v{vm} s{snapshot}"),
+                    8 => format!("restore v{vm} {base}"),
+                    9 => "gc".into(),
+                    other => format!(
+                        "{} v{vm}",
+                        ["pause", "resume", "hibernate", "rm -f"][usize::from(other - 10)]
+                    ),
+                };
+                let mut command = home.command(&line);
+                command
+                    .stdout(std::process::Stdio::null())
+                    .stderr(std::process::Stdio::null())
+                    .spawn()
+                    .unwrap()
+            })
+            .collect();
+        for mut racer in racers {
+            assert!(matches!(racer.wait().unwrap().code(), Some(0 | 125)));
+        }
+        assert_eq!(home.ok("gc"), "", "no command died");
+        for vm in home.names("ls") {
+            home.ok(&format!("resume {vm}"));
+            assert_eq!(home.attach(&format!("console {vm}")).check(FILLED, 1).unwrap(), 0);
+        }
+        home.ok(&format!("snapshot verify {}", home.names("snapshot ls").join(" ")));
+    }
+    home.names("ls").iter().for_each(|vm| _ = home.ok(&format!("rm -f {vm}")));
+    assert_clean(&home);
+}

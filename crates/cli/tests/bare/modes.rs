@@ -1,0 +1,151 @@
+//! The three restore modes, the gate between them, and growth.
+
+use std::process::Stdio;
+
+use rustix::fs::Advice;
+
+use crate::common::{Home, scaled};
+use crate::{FILLED, MODES, files_of, filled, proc_file};
+
+#[test]
+fn every_mode_shows_the_snapshot_and_keeps_writes_private() {
+    let home = Home::native();
+    let snapshot = filled(&home, "--cpus 2");
+    for mode in MODES {
+        let clones = home.start(&format!("clone {snapshot} -n 2 --strict --restore-mode {mode}"));
+        assert_eq!(clones[0].inspect()["restore"]["mode"], mode);
+        clones[0].console().fill(100..6000, 2).unwrap();
+        let mut other = clones[1].console();
+        assert_eq!(
+            (other.check(FILLED, 1).unwrap(), other.check(4096..8192, 0).unwrap()),
+            (0, 0),
+            "{mode}"
+        );
+    }
+    home.ok(&format!("snapshot verify {snapshot}"));
+}
+
+#[test]
+fn only_copy_takes_memory_up_front() {
+    let home = Home::native();
+    let snapshot = filled(&home, "");
+    for (flags, mib) in
+        [("mmap", 0..2), ("ondemand", 0..2), ("copy", 16..32), ("copy --prefault", 64..70)]
+    {
+        let vm = home.start_one(&format!("clone {snapshot} --restore-mode {flags}"));
+        drop(vm.console());
+        assert!(mib.contains(&(vm.private_bytes() >> 20)), "{flags}: {}", vm.private_bytes());
+    }
+    for mode in ["mmap", "ondemand"] {
+        home.refuses(
+            &format!("clone {snapshot} --prefault --restore-mode {mode}"),
+            "--prefault needs",
+        );
+    }
+}
+
+#[test]
+fn reads_stay_shared_after_the_page_cache_is_dropped() {
+    let home = Home::native();
+    let snapshot = filled(&home, "");
+    let layer = std::fs::File::open(&files_of(&home, &snapshot)[1]).unwrap();
+    rustix::fs::fadvise(layer, 0, None, Advice::DontNeed).unwrap();
+    let vm = home.start_one(&format!("clone {snapshot}"));
+    assert_eq!(vm.console().check(FILLED, 1).unwrap(), 0);
+    assert!(vm.private_bytes() < 2 << 20, "{}", vm.private_bytes());
+}
+
+#[test]
+fn a_fallback_is_reported_and_strict_refuses_it() {
+    let home = Home::native();
+    for (flags, reason) in [
+        ("--shared-memory", "is shared"),
+        ("--mergeable", "is mergeable"),
+        ("--memory-zone id=a,size=8M --memory-zone id=b,size=56M,reserve=on", "zone b is reserved"),
+        ("--memory-zone id=a,size=8M,shared=on --memory-zone id=b,size=56M", "zone a is shared"),
+        ("--memory-zone id=a,size=64M,host_numa_node=0", "NUMA node"),
+    ] {
+        let snapshot = filled(&home, flags);
+        home.refuses(&format!("clone {snapshot} --strict"), reason);
+        let said =
+            home.command(&format!("clone {snapshot} --name copied")).stdout(Stdio::null()).output();
+        assert!(String::from_utf8(said.unwrap().stderr).unwrap().contains(reason), "{flags}");
+        let restore = home.inspect("copied")["restore"].take();
+        assert!(restore["mode"] == "copy" && restore["requested"] == "mmap", "{restore}");
+        assert!(restore["fallback"].as_str().unwrap().contains(reason));
+        home.attach("console copied").poke(9, 2).unwrap();
+        home.ok("snapshot save copied child --replace");
+        assert_eq!(
+            home.attach("run child --restore-mode ondemand").check(FILLED, 1).unwrap(),
+            1,
+            "{flags}"
+        );
+        home.ok("rm -f copied");
+    }
+}
+
+#[test]
+fn the_mapped_range_gets_the_vms_reserve_and_thp_policy() {
+    let home = Home::native();
+    for (flags, wanted, unwanted) in [
+        ("--memory-zone id=a,size=8M --memory-zone id=b,size=56M", ["hg", "nr"], ["nh", "ac"]),
+        ("--reserve --thp off", ["nh", "ac"], ["hg", "nr"]),
+    ] {
+        let vm = home.start_one(&format!("clone {} --strict", filled(&home, flags)));
+        let smaps = proc_file(&vm, "smaps");
+        let mut after_layer = smaps.lines().skip_while(|line| !line.ends_with(".layer"));
+        let found: Vec<_> =
+            after_layer.find(|line| line.starts_with("VmFlags")).unwrap().split(' ').collect();
+        assert!(wanted.iter().all(|flag| found.contains(flag)), "{flags}: {found:?}");
+        assert!(!unwanted.iter().any(|flag| found.contains(flag)), "{flags}: {found:?}");
+    }
+}
+
+#[test]
+fn ondemand_loses_no_write_to_concurrent_faults_or_snapshots() {
+    let home = Home::native();
+    let (base, mut console) = home.boot_probe("--memory 64M --cpus 4");
+    console.scribble(0..8192).unwrap();
+    let mut snapshot = base.save();
+    drop((console, base));
+    for _ in 0..scaled(3, 30) {
+        let vm = home.start_one(&format!("clone {snapshot} --restore-mode ondemand"));
+        snapshot = vm.save();
+        let mut console = vm.console();
+        let started = console.status().unwrap().scribbled;
+        crate::common::eventually("every page is rewritten", || {
+            console.status().unwrap().scribbled > started + 16384
+        });
+        assert_eq!(console.status().unwrap().scribble_errors, 0);
+    }
+}
+
+#[test]
+fn added_memory_is_zero_and_private_and_survives_every_operation() {
+    let home = Home::native();
+    let snapshot = filled(&home, "--max-memory 4160M");
+    // The last is past the hole below 4 GiB.
+    let added = [128 << 8, 3000 << 8, 4200 << 8];
+    home.refuses(
+        &format!("clone {snapshot} --memory 100M"),
+        "64 MiB to 4160 MiB in steps of 128 MiB",
+    );
+    for mode in MODES {
+        let vm = home
+            .start_one(&format!("clone {snapshot} --memory 4160M --strict --restore-mode {mode}"));
+        let mut console = vm.console();
+        for page in added {
+            assert_eq!(console.peek(page).unwrap(), Some(0));
+            console.poke(page, 5).unwrap();
+        }
+        let (child, fork) = (vm.save(), home.start_one(&format!("fork {vm}")));
+        for mut copy in [home.attach(&format!("run {child}")), fork.console()] {
+            assert_eq!(added.map(|page| copy.peek(page).unwrap()), [Some(5); 3], "{mode}");
+            assert_eq!(copy.check(FILLED, 1).unwrap(), 0);
+        }
+        home.ok(&format!("restore {vm} {snapshot}"));
+        assert_eq!(vm.inspect()["restore"]["rewound"], mode == "mmap");
+        drop(console);
+        assert_eq!(vm.console().peek(added[2]).unwrap(), Some(0));
+    }
+}
