@@ -62,6 +62,10 @@ pub struct Config {
     pub emulated_cpus: u8,
     /// The RAM of the emulated host, in MiB.
     pub emulated_memory_mib: u64,
+    /// Programs to put into the emulated host, for benchmarks: each a path here, and its path there.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub emulated_files: Vec<(PathBuf, PathBuf)>,
     /// Never contacts a registry.
     pub offline: bool,
     #[serde(skip)]
@@ -80,6 +84,7 @@ impl Default for Config {
             arm_at_spawn: false,
             emulated_cpus: 1,
             emulated_memory_mib: 4096,
+            emulated_files: Vec::new(),
             offline: false,
             may_fork: false,
         }
@@ -117,6 +122,7 @@ impl Config {
             emulated_memory_mib: variable("RAMET_EMULATED_MEMORY_MIB")?
                 .unwrap_or(file.emulated_memory_mib),
             offline: variable("RAMET_OFFLINE")?.unwrap_or(file.offline),
+            emulated_files: Vec::new(),
             may_fork: false,
             home,
         })

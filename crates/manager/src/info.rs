@@ -32,6 +32,8 @@ pub struct VmInfo {
     /// Why it has no cgroup, and how to get one.
     pub uncapped: Option<String>,
     pub cpu: CpuPolicy,
+    /// What is enforced on its VMM.
+    pub confinement: Vec<String>,
     pub network: Option<Policy>,
     pub requested_ports: Vec<Port>,
     /// As they are bound, while it runs.

@@ -24,7 +24,7 @@ pub use linux::check_userfaultfd;
 pub use page_set::PageSet;
 pub use plan::{COPY_BUDGET, Plan};
 pub use ram::{GuestMemory, Ram};
-pub use restore::{OnFailure, Restore};
+pub use restore::{Pager, Restore};
 pub use sys::History;
 #[cfg(windows)]
 use windows as sys;

@@ -6,7 +6,9 @@ use ramet_snapshot::Chain;
 
 use crate::{Error, Layout, RestoreMode, Result};
 
-pub type OnFailure = Box<dyn FnOnce(Error) + Send>;
+/// In `OnDemand` mode, this must run on a thread of its own before anything touches RAM. It returns
+/// only when a page cannot be supplied, and the VM must then end.
+pub type Pager = Box<dyn FnOnce() -> Error + Send>;
 
 pub struct Restore {
     /// May be larger than what was captured. The rest is zero.

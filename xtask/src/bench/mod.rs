@@ -1,6 +1,7 @@
 //! `cargo xtask bench`: Ramet, its peers and a floor, taking turns on the same guest.
 
 mod contenders;
+mod emulated;
 mod guest;
 mod process;
 mod race;
@@ -42,6 +43,9 @@ pub struct Options {
     /// A Cloud Hypervisor binary that has memory_restore_mode=copyonwrite
     #[arg(long, value_name = "PATH")]
     cloud_hypervisor: Option<PathBuf>,
+    /// Run inside the emulated host, which has two-level paging. Only ratios mean anything there
+    #[arg(long, conflicts_with_all = ["json", "no_ramet"])]
+    emulated: bool,
     /// Where snapshots are kept during the run [default: the temporary folder]
     #[arg(long, value_name = "FOLDER")]
     scratch: Option<PathBuf>,
@@ -55,6 +59,13 @@ pub fn run(options: &Options) -> Result<()> {
     process::raise_descriptor_limit()?;
     let parent = options.scratch.clone().unwrap_or_else(std::env::temp_dir);
     let scratch = tempfile::tempdir_in(std::path::absolute(parent)?)?;
+    if options.emulated {
+        return emulated::run(
+            options,
+            contenders::ramet::binary(options.ramet.as_deref())?,
+            scratch.path(),
+        );
+    }
     let field = Field::prepare(options, scratch.path())?;
 
     let mut report = Report::new()?;

@@ -20,6 +20,7 @@ pub struct Line {
 #[derive(Serialize)]
 struct Summary {
     p50: Option<f64>,
+    p90: Option<f64>,
     p99: Option<f64>,
     #[serde(flatten)]
     line: Line,
@@ -53,6 +54,7 @@ impl Report {
     pub fn add(&mut self, row: &Row, lines: Vec<Line>) -> &Table {
         let summary = |line: Line| Summary {
             p50: percentile(&line.samples, 50),
+            p90: percentile(&line.samples, 90),
             p99: percentile(&line.samples, 99),
             line,
         };
@@ -69,11 +71,19 @@ impl fmt::Display for Table {
         }
         let mut table = comfy_table::Table::new();
         table.load_style(presets::ASCII_MARKDOWN);
-        table.set_header(["", "p50", "p99", "first round", "samples"]);
+        table.set_header(["", "p50", "p90", "p99", "first round", "samples"]);
         let figure = |value: Option<f64>| value.map_or("-".into(), |value| format!("{value:.2}"));
-        for Summary { p50, p99, line } in &self.lines {
-            let [p50, p99, first] = [*p50, *p99, percentile(&line.first, 50)].map(figure);
-            table.add_row([line.label.clone(), p50, p99, first, line.samples.len().to_string()]);
+        for Summary { p50, p90, p99, line } in &self.lines {
+            let [p50, p90, p99, first] =
+                [*p50, *p90, *p99, percentile(&line.first, 50)].map(figure);
+            table.add_row([
+                line.label.clone(),
+                p50,
+                p90,
+                p99,
+                first,
+                line.samples.len().to_string(),
+            ]);
         }
         for column in table.column_iter_mut().skip(1) {
             column.set_cell_alignment(CellAlignment::Right);

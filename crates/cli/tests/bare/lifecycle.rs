@@ -1,9 +1,11 @@
 //! The states of a VM, and commands that race.
 
+use std::path::Path;
+
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::common::{Home, eventually, scaled};
-use crate::{FILLED, assert_clean, filled};
+use crate::common::{Home, Vm, eventually, probe_image, scaled, stdout};
+use crate::{FILLED, assert_clean, filled, proc_file};
 
 #[test]
 fn a_paused_guest_makes_no_progress_and_can_be_saved() {
@@ -26,8 +28,7 @@ fn hibernation_ends_the_process_and_keeps_memory_and_identity() {
     let before = vm.inspect();
     home.ok(&format!("hibernate {vm}"));
     assert!(
-        vm.inspect()["pid"].is_null()
-            && !std::path::Path::new(before["cgroup"].as_str().unwrap()).exists()
+        vm.inspect()["pid"].is_null() && !Path::new(before["cgroup"].as_str().unwrap()).exists()
     );
     home.refuses(&format!("start {vm}"), "is hibernated; `ramet resume");
     home.ok(&format!("resume {vm}"));
@@ -55,6 +56,37 @@ fn a_vmm_that_ends_is_noticed_with_the_reason_and_starts_cold() {
     stopped_because("was killed");
     home.ok(&format!("stop {vm}"));
     stopped_because("stopped by force");
+}
+
+#[test]
+fn a_vmm_is_confined_on_every_thread_and_keeps_nothing_of_its_callers() {
+    let home = Home::native();
+    let mut clone =
+        home.command(&format!("clone {} --restore-mode ondemand", filled(&home, "--cpus 2")));
+    let stray = std::fs::File::open(probe_image()).unwrap();
+    let vm = Vm { home: &home, name: stdout(clone.env("TOKEN", "hunter2").stdin(stray)) };
+    vm.console();
+    let info = vm.inspect();
+    let entries = |folder| {
+        std::fs::read_dir(format!("/proc/{}/{folder}", info["pid"]))
+            .unwrap()
+            .map(|entry| entry.unwrap().path())
+    };
+    for thread in entries("task") {
+        let status = std::fs::read_to_string(thread.join("status")).unwrap();
+        // KVM's own workers run no code of ours.
+        let wanted = ["NoNewPrivs:\t1", "Seccomp:\t2", "CapPrm:\t0000000000000000"];
+        assert!(
+            status.starts_with("Name:\tkvm-") || wanted.iter().all(|line| status.contains(line)),
+            "{status}"
+        );
+    }
+    assert!(!proc_file(&vm, "environ").contains("hunter2"));
+    assert!(
+        entries("fd")
+            .all(|fd| fd.read_link().ok().is_none_or(|target| target != Path::new(probe_image())))
+    );
+    assert!(info["confinement"].as_array().unwrap().contains(&"seccomp".into()));
 }
 
 #[test]

@@ -42,6 +42,7 @@ impl Remote {
         let binary = which::which(&config.binary)
             .cannot(format_args!("find {}", config.binary.display()))?;
         let mut settings = ramet_emulator::Config::new(folder, stock, binary);
+        settings.extra_files.clone_from(&config.emulated_files);
         settings.cpus = config.emulated_cpus.into();
         settings.memory = config.emulated_memory_mib.saturating_mul(1 << 20);
         Emulator::new(settings).connect(service).map_err(Error::failed)

@@ -106,6 +106,7 @@ impl Local {
             grants: Grants::default(),
             cgroup: Err(String::new()),
             api: 0,
+            landlock: false,
             disk: Layers::default(),
             origin: None,
             parent: None,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Local;
-use super::cgroup::Parent;
+use super::cgroup::{Leaf, Parent};
 use super::store::{Folder, Snapshot, Spec, names_in};
 use super::vm::{Seen, Vm, open_folder};
 use crate::error::{Context, found};
@@ -69,10 +69,16 @@ impl Local {
         };
         sweep.findings.extend(finding.map(|finding: String| format!("VM {name}: {finding}")));
         if sweep.dry_run {
-            Ok(())
-        } else {
-            Vm::recovered(name, folder)?.map_or(Ok(()), |vm| vm.prune())
+            return Ok(());
         }
+        let Some(vm) = Vm::recovered(name, folder)? else { return Ok(()) };
+        // A command may have died after it had ended the VMM, and before it had tidied up.
+        vm.record
+            .cgroup
+            .iter()
+            .filter(|_| !vm.record.state.is_live())
+            .try_for_each(Leaf::remove)?;
+        vm.prune()
     }
 
     fn sweep_staging(&self, sweep: &mut Sweep) -> Result<()> {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use ramet_protocol::control::{Identity, Wake};
 use ramet_vmm::api::{
-    Answer, DiskFiles, Fd, Generation, Launch, Request, Start, Timings, Wiring, link,
+    Answer, Built, DiskFiles, Fd, Generation, Launch, Request, Start, Timings, Wiring, link,
 };
 use rustix::fs::OFlags;
 
@@ -159,7 +159,9 @@ impl Loading {
                 .map(|(near, far)| (Fd::new(near), Fd::new(far))),
             first_stream: first_stream.map(Fd::new),
         };
-        let inside: Timings = this.vm.vmm().answer(&this.lifeline, LOAD_PATIENCE)?;
+        let Built { timings: inside, landlock } =
+            this.vm.vmm().answer(&this.lifeline, LOAD_PATIENCE)?;
+        this.vm.record_mut().landlock = landlock;
         this.watch.lap("load");
         this.watch
             .timings

@@ -7,7 +7,7 @@ use ramet_snapshot::{BATCH_PAGES, Chain, bytes_in};
 
 use super::Mapping;
 use super::userfault::Userfault;
-use crate::{Error, OnFailure, PageSet, Ram, Result, host};
+use crate::{Error, PageSet, Pager, Ram, Result, host};
 
 /// Pages supplied per fault. Larger clusters save faults, and copy more that is never used.
 const CLUSTER: u64 = 4;
@@ -17,8 +17,7 @@ pub fn check_userfaultfd() -> Result<()> {
     Userfault::for_missing_pages().map(drop).map_err(Error::Userfaultfd)
 }
 
-/// Starts a thread that serves `ram` for the rest of the process's life.
-pub fn serve(ram: &Ram, chain: Arc<Chain>, on_failure: OnFailure) -> Result<()> {
+pub fn pager(ram: &Ram, chain: Arc<Chain>) -> Result<Pager> {
     let (layout, mapping) = (ram.layout(), ram.mapping.clone());
     let faults = Userfault::for_missing_pages().map_err(Error::Userfaultfd)?;
     let all = mapping.raw_bytes(&(0..layout.pages()));
@@ -27,13 +26,13 @@ pub fn serve(ram: &Ram, chain: Arc<Chain>, on_failure: OnFailure) -> Result<()> 
     let huge = layout.zones.iter().any(|zone| layout.attributes_of(zone).hugepages);
     let mut server =
         Server { faults, mapping, chain, huge, served: PageSet::default(), buffer: vec![] };
-    let thread = std::thread::Builder::new().name("ondemand".into()).spawn(move || {
+    Ok(Box::new(move || {
         let error = std::iter::repeat_with(|| server.serve_one()).find_map(Result::err);
-        on_failure(error.expect("the iterator is endless"));
+
         // Closing the descriptor would let waiting threads go on with zeros.
         std::mem::forget(server);
-    });
-    thread.map(drop).map_err(host("start the thread that supplies pages"))
+        error.expect("the iterator is endless")
+    }))
 }
 
 struct Server {

@@ -8,13 +8,12 @@ use rustix::mm::Advice;
 
 use super::on_demand;
 use super::{History, Mapping};
-use crate::{Error, Layout, OnFailure, Plan, Ram, Restore, RestoreMode, Result, host};
+use crate::{Error, Layout, Pager, Plan, Ram, Restore, RestoreMode, Result, host};
 
 const MAX_COPY_THREADS: usize = 8;
 
 impl Restore {
-    /// `on_failure` hears of a page that cannot be supplied later, and must end the VM.
-    pub fn run(self, on_failure: OnFailure) -> Result<(Arc<Ram>, History)> {
+    pub fn run(self) -> Result<(Arc<Ram>, History, Option<Pager>)> {
         self.check()?;
         let Self { layout, chain, mode, prefault, .. } = self;
         let (mapping, plan) = match mode {
@@ -26,10 +25,12 @@ impl Restore {
             RestoreMode::OnDemand => (Mapping::blank(&layout)?, None),
         };
         let ram = Arc::new(Ram::new(mapping, layout));
-        if mode == RestoreMode::OnDemand {
-            on_demand::serve(&ram, chain.clone(), on_failure)?;
-        }
-        Ok((ram.clone(), History::with_origin(ram, plan.map(|plan| (chain, plan)))?))
+        let pager = (mode == RestoreMode::OnDemand).then(|| on_demand::pager(&ram, chain.clone()));
+        Ok((
+            ram.clone(),
+            History::with_origin(ram, plan.map(|plan| (chain, plan)))?,
+            pager.transpose()?,
+        ))
     }
 }
 

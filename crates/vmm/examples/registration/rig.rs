@@ -93,7 +93,7 @@ impl Snapshot {
             mode: RestoreMode::Mmap,
             prefault: false,
         };
-        let (ram, history) = restore.run(Box::new(|error| panic!("{error}")))?;
+        let (ram, history, _no_pager) = restore.run()?;
         let (parts, bell) = parts(&ram, self.vcpus, registration);
         let machine = Machine::restore(hypervisor, parts, &self.state)?;
         let (vcpus, parent, output) = (self.vcpus, self.layers.clone(), VecDeque::new());

@@ -25,7 +25,15 @@ pub type Answer<T> = Result<T, String>;
 /// Microseconds by phase.
 pub type Timings = Vec<(String, u64)>;
 
-/// All that a VM is made from. The answer is [`Timings`], once it is built and paused.
+/// A VM is set up, and paused.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Built {
+    pub timings: Timings,
+    /// Whether the kernel has Landlock. The rest of the confinement is in force, or the VMM ends.
+    pub landlock: bool,
+}
+
+/// All that a VM is made from. The answer is [`Built`].
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Launch {
     pub kvm: Fd,

@@ -11,12 +11,12 @@ use ramet_memory::{GROWTH_STEP, History, Ram, Restore};
 use ramet_snapshot::{Chain, Layer, PAGE};
 use rustix::event::EventfdFlags;
 
-use super::{Channel, Console, Origin, Vmm, status};
+use super::{Channel, Console, Origin, Vmm, confine, status};
 use crate::Result;
-use crate::api::{DiskFiles, Fd, Launch, LayerFile, Start, Timings};
+use crate::api::{Built, DiskFiles, Fd, Launch, LayerFile, Start, Timings};
 use crate::machine::{Boot, Machine, Parts};
 
-pub fn build(launch: Launch) -> Result<(Vmm, Timings)> {
+pub fn build(launch: Launch) -> Result<(Vmm, Built)> {
     let Launch { kvm, two_level_paging, status, vcpus, layout, start, disk } = launch;
     let (mut timings, mut since) = (Timings::new(), Instant::now());
     let mut lap = |phase: &str| {
@@ -34,19 +34,27 @@ pub fn build(launch: Launch) -> Result<(Vmm, Timings)> {
     let disk = disk.map(open_disk).transpose()?;
     let parts = |ram| Parts { ram, vcpus, registration: Default::default(), bell: ring, disk };
 
+    let landlock;
     let (machine, history, origin) = match start {
         Start::Boot { kernel, initrd, cmdline } => {
             let ram = Arc::new(Ram::blank(layout)?);
             let (kernel, initrd) = (read(kernel)?, initrd.map(read).transpose()?);
+            let history = History::new(ram.clone())?;
             lap("memory");
+            landlock = confine::drop_rights(&bell)?;
             let boot = Boot { kernel: &kernel, initrd: initrd.as_deref(), cmdline: &cmdline };
-            (Machine::boot(&kvm, parts(ram.clone()), boot)?, History::new(ram)?, None)
+            (Machine::boot(&kvm, parts(ram), boot)?, history, None)
         }
         Start::Restore { id, state, layers, captured_pages, mode, prefault } => {
             let chain = Arc::new(open_chain(layers)?);
             let restore = Restore { layout, captured_pages, chain, mode, prefault };
-            let (ram, history) = restore.run(Box::new(|error| status::exit(&error.into())))?;
+            let (ram, history, pager) = restore.run()?;
             lap("memory");
+            landlock = confine::drop_rights(&bell)?;
+            if let Some(pager) = pager {
+                let thread = std::thread::Builder::new().name("ondemand".into());
+                thread.spawn(|| status::exit(&pager().into()))?;
+            }
             let layout = ram.layout();
             let known = (captured_pages * PAGE).saturating_sub(layout.boot_bytes());
             let steps = (0..layout.added / GROWTH_STEP).zip(layout.growth_steps());
@@ -75,7 +83,7 @@ pub fn build(launch: Launch) -> Result<(Vmm, Timings)> {
         listener: None,
         clients: Vec::new(),
     };
-    Ok((vmm, timings))
+    Ok((vmm, Built { timings, landlock }))
 }
 
 fn open_chain(files: Vec<LayerFile>) -> Result<Chain> {

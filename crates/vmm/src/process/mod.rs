@@ -2,6 +2,7 @@
 
 mod build;
 mod channel;
+mod confine;
 mod console;
 mod requests;
 mod status;
@@ -18,7 +19,7 @@ use ramet_snapshot::Sections;
 
 use self::channel::Channel;
 use self::console::Console;
-use crate::api::{Answer, CaptureId, Launch, Timings, link};
+use crate::api::{Answer, Built, CaptureId, Launch, link};
 use crate::machine::{Machine, Stop};
 use crate::{Error, Result};
 
@@ -58,17 +59,21 @@ struct Origin {
 pub fn main(lifeline: UnixStream) -> ! {
     let mut vmm = match link::receive::<Launch>(&lifeline).map_err(Error::Io).and_then(build::build)
     {
-        Ok((vmm, timings)) => {
+        Ok((vmm, built)) => {
             // If the manager has gone, the first turn finds out.
-            _ = link::send(&lifeline, &Answer::Ok(timings));
+            _ = link::send(&lifeline, &Answer::Ok(built));
             vmm
         }
         Err(error) => {
             let error = status::explain(error);
-            _ = link::send(&lifeline, &Answer::<Timings>::Err(error.to_string()));
+            _ = link::send(&lifeline, &Answer::<Built>::Err(error.to_string()));
             status::exit(&error);
         }
     };
+    // This overlaps with the manager's arming, and no request is read before it.
+    if let Err(error) = confine::filter_calls(status::descriptor()) {
+        status::exit(&stopped(format!("cannot confine the VMM with seccomp: {error}")));
+    }
     vmm.lifeline = Some(Arc::new(lifeline));
     let error = std::iter::repeat_with(|| vmm.serve()).find_map(Result::err);
     vmm.wind_down();

@@ -3,6 +3,7 @@
 
 use std::fs::File;
 use std::io::Write;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::{Mutex, OnceLock};
 
 use ramet_protocol::wire;
@@ -38,6 +39,10 @@ pub fn claim(status: File) -> std::io::Result<()> {
     // SAFETY: the handler makes only calls that are safe in one.
     unsafe { libc::signal(libc::SIGBUS, on_bus_error as *const () as usize) };
     Ok(())
+}
+
+pub fn descriptor() -> RawFd {
+    STATUS.get().expect("it is claimed first of all").as_raw_fd()
 }
 
 /// Remembers a layer, to be named if someone cuts it short while it is in use.

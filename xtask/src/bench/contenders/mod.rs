@@ -4,7 +4,7 @@ mod api;
 mod cloud_hypervisor;
 mod firecracker;
 mod floor;
-mod ramet;
+pub mod ramet;
 
 use std::fs;
 use std::path::{Path, PathBuf};

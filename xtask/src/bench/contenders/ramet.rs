@@ -17,7 +17,9 @@ use crate::bench::workload::{MEMORY_MIB, Question};
 /// The name of the warmed guest's snapshot.
 pub const BASE: &str = "base";
 
+#[derive(Clone)]
 pub struct Ramet {
+    settings: Vec<(&'static str, String)>,
     binary: PathBuf,
     kernel: PathBuf,
     home: PathBuf,
@@ -32,13 +34,20 @@ pub struct Vm<'a> {
 
 impl Ramet {
     pub fn prepare(binary: Option<&Path>, kernel: &Path, home: PathBuf) -> Result<Self> {
-        let binary = binary.map_or_else(build, |given| Ok(given.to_owned()))?;
+        let binary = self::binary(binary)?;
         let mut config = Config::default();
         (config.home, config.binary) = (home.clone(), binary.clone());
         let api = ramet_manager::Ramet::open(config)?;
-        let this = Self { binary, kernel: kernel.to_owned(), home, api };
+        let this = Self { settings: Vec::new(), binary, kernel: kernel.to_owned(), home, api };
         this.boot()?.save(BASE)?;
         Ok(this)
+    }
+
+    /// The same home, with one setting changed.
+    pub fn with(&self, variable: &'static str, value: &str) -> Self {
+        let mut changed = self.clone();
+        changed.settings.push((variable, value.into()));
+        changed
     }
 
     /// Boots and warms a guest.
@@ -80,7 +89,7 @@ impl Ramet {
         Ok(Vm { ramet: self, name: self.output(arguments)?.trim().to_owned() })
     }
 
-    fn attach(&self, arguments: &[&str]) -> Result<Guest> {
+    pub fn attach(&self, arguments: &[&str]) -> Result<Guest> {
         Guest::on_pipes(&mut self.command(arguments), Signal::TERM)
     }
 
@@ -88,18 +97,23 @@ impl Ramet {
         Ok(serde_json::from_str(&self.output(arguments)?)?)
     }
 
-    fn output(&self, arguments: &[&str]) -> Result<String> {
+    pub fn output(&self, arguments: &[&str]) -> Result<String> {
         process::output(&mut self.command(arguments))
     }
 
     fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(&self.binary);
         command.args(arguments).env("RAMET_HOME", &self.home).env("RAMET_HOST", "native");
+        command.envs(self.settings.clone());
         command
     }
 }
 
-/// Builds the release binary and returns its path.
+/// The binary that was given, or else a release build.
+pub fn binary(given: Option<&Path>) -> Result<PathBuf> {
+    given.map_or_else(build, |given| Ok(std::path::absolute(given)?))
+}
+
 fn build() -> Result<PathBuf> {
     let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
     cargo.args(["build", "--release", "--bin=ramet", "--message-format=json-render-diagnostics"]);

@@ -8,6 +8,7 @@ mod layers;
 mod overhead;
 mod pause;
 mod rewind;
+mod saturated;
 
 use anyhow::Result;
 
@@ -46,4 +47,10 @@ pub const ROWS: &[Row] = &[
     timed("layers", "clone of a layered snapshot to first answer", 100, layers::ping),
     timed("fork", "fork of a running clone to the child's answer", 10, fork::fork),
     timed("rewind", "back to the snapshot, to work done", 100, rewind::rewind),
+    timed(
+        "saturated",
+        "clone to first answer, and ls, while 20 guests burn CPU",
+        10,
+        saturated::saturated,
+    ),
 ];

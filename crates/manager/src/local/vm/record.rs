@@ -40,6 +40,8 @@ pub struct Record {
     pub cgroup: Result<Leaf, String>,
     /// The [`ramet_vmm::api::VERSION`] of its VMM.
     pub api: u32,
+    /// Whether its VMM is under Landlock.
+    pub landlock: bool,
     /// What lies under its disk's overlay.
     pub disk: Layers,
     /// What its VMM was restored from.

@@ -1,0 +1,56 @@
+//! Runs the whole benchmark inside the emulated host, for its two-level paging. Only ratios count.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use ramet_manager::{Config, Event, Exec, Exit, Ramet};
+
+use super::Options;
+
+const XTASK: &str = "/bin/xtask";
+
+pub fn run(options: &Options, binary: PathBuf, home: &Path) -> Result<()> {
+    let mut config = Config::load_from(home)?;
+    config.binary = binary;
+    config.emulated_memory_mib = 8192;
+    config.emulated_files.push((std::env::current_exe()?, XTASK.into()));
+    let mut argv =
+        [XTASK, "bench", "--ramet=/bin/ramet", "--scratch=/store"].map(String::from).to_vec();
+    for (name, peer) in
+        [("firecracker", &options.firecracker), ("cloud-hypervisor", &options.cloud_hypervisor)]
+    {
+        if let Some(peer) = peer {
+            config.emulated_files.push((peer.clone(), Path::new("/bin").join(name)));
+            argv.push(format!("--{name}=/bin/{name}"));
+        }
+    }
+    argv.extend(options.rounds.map(|rounds| format!("--rounds={rounds}")));
+    argv.extend(options.rows.iter().cloned());
+
+    let ramet = Ramet::open(config)?;
+    let outcome = relay(
+        &ramet,
+        Exec { argv: argv.into_iter().map(Into::into).collect(), ..Default::default() },
+    );
+    ramet.stop_emulator()?;
+    outcome
+}
+
+fn relay(ramet: &Ramet, command: Exec) -> Result<()> {
+    let mut process = ramet.exec_in_emulator(command)?;
+    loop {
+        match process.next_event()? {
+            Event::Started { .. } => {}
+            Event::Stdout(bytes) => std::io::stdout().write_all(&bytes)?,
+            Event::Stderr(bytes) => std::io::stderr().write_all(&bytes)?,
+            Event::Ended(exit) => {
+                ensure!(
+                    exit == Exit::Code(0),
+                    "the benchmark failed in the emulated host: {exit:?}"
+                );
+                return Ok(());
+            }
+        }
+    }
+}
