@@ -3,11 +3,17 @@
 mod commands;
 #[path = "../common/mod.rs"]
 mod common;
+mod copies;
 mod emulated_host;
 mod identity;
+mod images;
+mod network;
+mod registry;
 #[path = "../common/rewinding.rs"]
 mod rewinding;
+mod sharing;
 mod storage;
+mod terminal;
 
 use std::sync::LazyLock;
 

@@ -1,0 +1,132 @@
+//! `--net`, `--allow` and `-p`, against servers of the tests' own on loopback.
+
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream, UdpSocket};
+
+use crate::common::{Home, Vm, eventually, scaled};
+use crate::{warm, warm_clone};
+
+/// The guest knows it as 10.0.2.2.
+fn listener() -> (TcpListener, u16) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    (listener, port)
+}
+
+fn greeter() -> u16 {
+    let (listener, port) = listener();
+    std::thread::spawn(move || {
+        listener.incoming().for_each(|stream| _ = stream.unwrap().write_all(b"hello\n"))
+    });
+    port
+}
+
+fn dial(port: u16) -> String {
+    format!("nc 10.0.2.2 {port} 2>&1; true")
+}
+
+fn clone_with(flags: &str) -> Vm<'static> {
+    Home::linux().start_one(&format!("clone {} {flags}", warm()))
+}
+
+#[test]
+fn a_guest_reaches_only_what_its_own_policy_allows() {
+    let (home, open, closed) = (Home::linux(), greeter(), greeter());
+    let vm = clone_with(&format!("--allow 127.0.0.1:{open}"));
+    assert_eq!(vm.sh(&dial(open)), "hello");
+    assert!(vm.sh(&dial(closed)).contains("refused"));
+    assert!(vm.sh("nslookup unlisted.test; true").contains("NXDOMAIN"));
+    eventually("the denials are logged", || {
+        let log = home.ok(&format!("logs {vm}"));
+        log.contains(&format!("denied TCP to 127.0.0.1:{closed}"))
+            && log.contains("denied the name unlisted.test")
+    });
+
+    let snapshot = vm.save();
+    assert!(home.sh(&format!("run {snapshot}"), &dial(open)).contains("unreachable"));
+    assert!(home.sh(&format!("run --net {snapshot}"), &dial(open)).contains("refused"));
+    assert_eq!(
+        home.sh(&format!("run --allow 127.0.0.1:{closed} {snapshot}"), &dial(closed)),
+        "hello"
+    );
+    assert!(home.start_one(&format!("fork {vm}")).sh(&dial(open)).contains("unreachable"));
+
+    home.ok(&format!("restore {vm} {snapshot}"));
+    assert_eq!(vm.sh(&dial(open)), "hello");
+}
+
+#[test]
+fn long_streams_and_datagrams_cross_unchanged() {
+    let ((listener, port), datagrams) = (listener(), UdpSocket::bind("127.0.0.1:0").unwrap());
+    std::thread::spawn(move || {
+        let (stream, _) = listener.accept().unwrap();
+        std::io::copy(&mut &stream, &mut &stream)
+    });
+    let vm = clone_with("--allow 127.0.0.1");
+    let size = scaled("3000000", "100000000");
+    vm.sh(&format!(
+        "head -c {size} /dev/urandom > /data; nc 10.0.2.2 {port} < /data | cmp - /data"
+    ));
+
+    // TFTP is the one BusyBox client that shows what a datagram held. The answer is an error with a text.
+    let udp = datagrams.local_addr().unwrap().port();
+    std::thread::spawn(move || {
+        let mut request = [0; 512];
+        let (_, guest) = datagrams.recv_from(&mut request).unwrap();
+        datagrams.send_to(&[&[0, 5, 0, 0], &request[2..10]].concat(), guest)
+    });
+    assert!(
+        vm.sh(&format!("tftp -g -l /dev/null -r reflect 10.0.2.2 {udp} 2>&1; true"))
+            .contains("(0) reflect")
+    );
+}
+
+#[test]
+fn a_connection_that_was_open_at_capture_ends_in_the_clone_and_at_a_rewind() {
+    let (home, (listener, port)) = (Home::linux(), listener());
+    let vm = clone_with("--allow 127.0.0.1");
+    let hold = format!("(echo open; sleep 1000) | (nc 10.0.2.2 {port}; touch /ended)");
+    let accept = || {
+        let mut stream = BufReader::new(listener.accept().unwrap().0);
+        stream.read_line(&mut String::new()).unwrap();
+        stream
+    };
+    home.sh(&format!("exec -d {vm}"), &hold);
+    let _original = accept();
+    let snapshot = vm.save();
+
+    let clone = home.start_one(&format!("clone {snapshot} --allow 127.0.0.1"));
+    eventually("the clone's connection ends", || clone.sh("ls /").contains("ended"));
+    assert!(!vm.sh("ls /").contains("ended"));
+
+    home.sh(&format!("exec -d {clone}"), &hold);
+    let mut abandoned = accept();
+    home.ok(&format!("restore {clone} {snapshot}"));
+    assert_eq!(clone.inspect()["restore"]["rewound"], true);
+    assert_eq!(abandoned.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
+}
+
+#[test]
+fn a_published_port_needs_no_network_and_lasts_as_long_as_its_vm() {
+    let (home, source) = (Home::linux(), warm_clone());
+    home.sh(&format!("exec -d {source}"), "nc -ll -p 7 -e cat");
+    eventually("the server listens", || source.sh("netstat -ltn").contains(":7 "));
+    let vm = home.start_one(&format!("fork {source} -p 0:7"));
+    let address = || vm.inspect()["ports"][0]["host"].as_str().unwrap().to_owned();
+    let echo = |address: &str| {
+        let mut stream = TcpStream::connect(address).unwrap();
+        stream.write_all(b"echo").and_then(|()| stream.shutdown(Shutdown::Write)).unwrap();
+        std::io::read_to_string(stream).unwrap()
+    };
+    let first = address();
+    assert!(first.starts_with("127.0.0.1:"));
+    assert_eq!(echo(&first), "echo");
+
+    home.refuses(&format!("clone {} --name rival -p {first}:7", warm()), "in use");
+    home.refuses("inspect rival", "no VM named");
+
+    home.ok(&format!("hibernate {vm}"));
+    eventually("the port is free", || TcpListener::bind(&first).is_ok());
+    home.ok(&format!("resume {vm}"));
+    assert_eq!(echo(&address()), "echo");
+}
