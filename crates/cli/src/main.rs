@@ -34,10 +34,12 @@ fn main() -> ExitCode {
 }
 
 fn open(mut config: Config) -> anyhow::Result<Ramet> {
-    #[expect(unsafe_code, reason = "the one promise that this binary makes to the library")]
+    #[expect(unsafe_code, reason = "a promise to the library, and a hint to the allocator")]
     // SAFETY: every command starts its VMs before it starts a thread that outlives a step.
     unsafe {
         config.allow_fork();
+        // Our threads, and a VMM's, allocate too little to repay mapping an arena each.
+        libc::mallopt(libc::M_ARENA_MAX, 1);
     }
     Ok(Ramet::with_progress(config, output::progress())?)
 }

@@ -146,6 +146,19 @@ impl Drop for Session {
     }
 }
 
+/// Input that is already waiting goes at once, so that the guest works on it while threads start.
+pub fn forward_waiting_input(mut to: impl Write) -> io::Result<()> {
+    let mut buffer = [0; 4096];
+    if !io::stdin().is_terminal()
+        && rustix::io::ioctl_fionread(io::stdin()).is_ok_and(|waiting| waiting > 0)
+    {
+        let count = rustix::io::read(io::stdin(), &mut buffer)?;
+        // As below, a guest that has stopped is reported by the reader.
+        _ = to.write_all(&buffer[..count]);
+    }
+    Ok(())
+}
+
 /// A guest that stops reading its input has not failed.
 fn forward_stdin(mut to: impl Write + Send + 'static) {
     std::thread::spawn(move || {

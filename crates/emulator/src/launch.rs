@@ -40,7 +40,9 @@ pub fn launch(config: &Config, build: Build, log: File) -> Result<UnixStream> {
         kernel: config.stock.kernel(),
         initramfs: INITRAMFS.into(),
         // The other CPUs come online once the static keys are pinned.
-        options: "ramet.diskless maxcpus=1".into(),
+        // QEMU reuses what it has translated only at the same address, so `norandmaps` makes every
+        // command after the first several times quicker. No hardening is lost: this is no boundary.
+        options: "ramet.diskless maxcpus=1 norandmaps mitigations=off init_on_alloc=0".into(),
         disk: DISK.into(),
         console: CONSOLE.into(),
         cpus: config.cpus,

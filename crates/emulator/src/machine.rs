@@ -12,6 +12,9 @@ use serde::{Deserialize, Serialize};
 use crate::channel::Channel;
 use crate::process;
 
+/// QEMU emulates byte-wise string copies and five-level page walks slowly, and reports an XSAVE
+/// size that Linux warns of.
+const CPU: &str = "max,-erms,-la57,-avx,-avx2,-xsave,-pku,-mpx";
 const QEMU: &str = "qemu-system-x86_64";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -50,7 +53,7 @@ impl Machine {
         let mut command = Command::new(QEMU);
         command
             .args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"])
-            .args(["-M", "q35,sata=off,smbus=off", "-accel", "tcg,thread=multi", "-cpu", "max"])
+            .args(["-M", "q35,sata=off,smbus=off", "-accel", "tcg,thread=multi", "-cpu", CPU])
             .args(["-smp", &spec.cpus.to_string(), "-m", &format!("{}M", spec.memory >> 20)])
             .args(["-rtc", "base=utc,clock=host", "-append", &options])
             .args(["-kernel".as_ref(), spec.kernel.as_os_str()])

@@ -75,6 +75,9 @@ impl Run {
             }
         };
 
+        if let Joined::Console(console) = &run.session {
+            crate::session::forward_waiting_input(console)?;
+        }
         output::warn_of_fallback(&run.info);
         output::tell_picked_ports(&run.info);
         let vm = &run.info.name;

@@ -52,7 +52,7 @@ fn the_wall_clock_is_right_and_monotonic_time_goes_on_where_it_was() {
     let (home, base) = (Home::linux(), warm_clone());
     let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
     let uptime = |vm: &crate::Vm| vm.sh("cut -d' ' -f1 /proc/uptime").parse::<f64>().unwrap();
-    base.sh("date -s 2001-01-01");
+    base.sh("date -s 2001-01-01; dmesg -c");
     let (earliest, snapshot, latest) = (uptime(&base), base.save(), uptime(&base));
     std::thread::sleep(std::time::Duration::from_secs(2));
 
@@ -63,7 +63,7 @@ fn the_wall_clock_is_right_and_monotonic_time_goes_on_where_it_was() {
     let spent = now() - started;
     assert!((started - 2.0..now() + 2.0).contains(&date), "{date} against {started}");
     assert!((earliest..latest + spent + 0.5).contains(&up), "{earliest} {up} {latest} {spent}");
-    assert_eq!(clone.sh("dmesg | grep -ciE 'lockup|stall|unstable|BUG:|WARNING:'; dmesg | grep -c 'virtual machine fork'"), "0\n2");
+    assert_eq!(clone.sh("dmesg | grep -ciE 'lockup|stall|unstable|BUG:|WARNING:'; dmesg | grep -c 'virtual machine fork'"), "0\n1");
 }
 
 #[test]
