@@ -12,9 +12,8 @@ use serde::{Deserialize, Serialize};
 use crate::channel::Channel;
 use crate::process;
 
-/// QEMU emulates byte-wise string copies and five-level page walks slowly, and reports an XSAVE
-/// size that Linux warns of.
-const CPU: &str = "max,-erms,-la57,-avx,-avx2,-xsave,-pku,-mpx";
+/// QEMU emulates byte-wise string copies and five-level page walks slowly.
+const CPU: &str = "max,-erms,-la57";
 const QEMU: &str = "qemu-system-x86_64";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
