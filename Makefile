@@ -12,7 +12,7 @@ test:
 # The same tests at full size: more memory, more guests and more rounds.
 test-long:
 	@.ci/setup test
-	@RAMET_TEST_LONG=1 .ci/test
+	@RAMET_TEST_LONG=1 .ci/test -- --include-ignored
 
 lint:
 	cargo fmt --all --check

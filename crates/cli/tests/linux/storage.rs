@@ -86,3 +86,31 @@ fn a_guest_that_panics_says_so_and_is_gone() {
     let mut run = Home::linux().command(&format!("run {} -- sh -c", warm()));
     crate::common::refusal(run.arg("echo c > /proc/sysrq-trigger"), "panicked");
 }
+
+#[test]
+fn a_guest_that_cannot_take_added_memory_fails_the_restore() {
+    let vm = warm_clone();
+    vm.sh("echo 0 > /sys/firmware/acpi/hotplug/memory/enabled");
+    vm.home.refuses(&format!("fork {vm} --memory 512M --name ungrown"), "memory");
+    assert!(!vm.home.names("ls").contains(&"ungrown".into()));
+}
+
+#[test]
+#[ignore = "waits out the boot deadline; make test-long runs it"]
+fn a_kernel_that_never_starts_the_agent_fails_the_boot() {
+    let (home, _disk_is_built) = (Home::linux(), warm());
+    let mut boot = home.command("boot silent builtin --kernel");
+    crate::common::refusal(boot.arg(crate::common::probe_image()), "its agent did not answer");
+    assert!(!home.names("ls").contains(&"silent".into()));
+}
+
+#[test]
+#[ignore = "needs over 1 GiB; make test-long runs it"]
+fn linux_runs_on_many_vcpus_with_ram_on_both_sides_of_the_hole() {
+    let vm = Home::linux().start_one("boot wide builtin --cpus 8 --memory 4G");
+    let report =
+        "nproc; grep -c '^1[0-9a-f]\\{8\\}-.*System RAM' /proc/iomem; md5sum < /dev/shm/data";
+    let before = vm.sh(&format!("head -c 8m /dev/urandom > /dev/shm/data; {report}"));
+    assert!(before.starts_with("8\n1\n"), "{before}");
+    assert_eq!(vm.home.sh(&format!("run {}", vm.save()), report), before);
+}

@@ -4,6 +4,8 @@
 mod cpuid;
 mod msr;
 mod state;
+#[cfg(test)]
+mod tests;
 mod vcpu;
 
 use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};

@@ -82,13 +82,16 @@ pub fn set_tsc_rate(vcpu: &VcpuFd, khz: u32) -> Result<()> {
 /// present value for an attempt to synchronize, and ignore it.
 pub fn set_tsc<'a>(mut vcpus: impl Iterator<Item = &'a VcpuFd> + Clone, value: u64) -> Result<()> {
     let first = vcpus.clone().next().expect("a VM has a vCPU");
-    let mut offset = 0;
-    tsc_offset(first, GET_DEVICE_ATTR, &mut offset)?;
-    offset = offset.wrapping_add(value.wrapping_sub(tsc(first)?));
-    vcpus.try_for_each(|vcpu| tsc_offset(vcpu, SET_DEVICE_ATTR, &mut offset))
+    let mut offset = tsc_offset(first)?.wrapping_add(value.wrapping_sub(tsc(first)?));
+    vcpus.try_for_each(|vcpu| offset_call(vcpu, SET_DEVICE_ATTR, &mut offset))
 }
 
-fn tsc_offset(vcpu: &VcpuFd, request: libc::Ioctl, offset: &mut u64) -> Result<()> {
+pub fn tsc_offset(vcpu: &VcpuFd) -> Result<u64> {
+    let mut offset = 0;
+    offset_call(vcpu, GET_DEVICE_ATTR, &mut offset).map(|()| offset)
+}
+
+fn offset_call(vcpu: &VcpuFd, request: libc::Ioctl, offset: &mut u64) -> Result<()> {
     let attribute = kvm_device_attr {
         flags: 0,
         group: KVM_VCPU_TSC_CTRL,

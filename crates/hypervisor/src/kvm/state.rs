@@ -47,7 +47,7 @@ impl Section for Saved {
 pub struct VcpuState {
     run_state: ByteBuf,
     /// The values of [`Model::msrs`].
-    msrs: Vec<u64>,
+    pub msrs: Vec<u64>,
     lapic: ByteBuf,
     registers: ByteBuf,
     special: ByteBuf,

@@ -44,6 +44,11 @@ impl Stopwatch {
         self.timings.push((phase.into(), micros(took)));
     }
 
+    /// Records a part of the last phase, which someone else has timed.
+    pub fn part(&mut self, name: &str, micros: u64) {
+        self.timings.push((name.into(), micros));
+    }
+
     pub fn finish(mut self) -> Timings {
         self.timings.push(("total".into(), micros(self.started.elapsed())));
         self.timings
@@ -163,9 +168,7 @@ impl Loading {
             this.vm.vmm().answer(&this.lifeline, LOAD_PATIENCE)?;
         this.vm.record_mut().landlock = landlock;
         this.watch.lap("load");
-        this.watch
-            .timings
-            .extend(inside.into_iter().map(|(phase, took)| (format!("load.{phase}"), took)));
+        inside.iter().for_each(|(phase, took)| this.watch.part(&format!("load.{phase}"), *took));
         failpoint("loaded");
         this.vm.record.cgroup.iter().try_for_each(|leaf| leaf.arm(&this.policy))?;
         this.watch.lap("arm");

@@ -105,6 +105,7 @@ impl Local {
         drop(vm);
         watch.lap("capture");
         let snapshot = Snapshot { lasting: false, ..captured.snapshot()? };
+        watch.part("capture.pause", snapshot.manifest.pause_us);
         let source = self.source(&snapshot, snapshot.manifest.parent.clone(), options)?;
         self.clone_all(&source, &names, watch)
     }

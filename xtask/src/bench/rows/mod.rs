@@ -44,9 +44,11 @@ pub const ROWS: &[Row] = &[
     timed("ondemand", "ondemand restore to work done", 30, clone::on_demand),
     timed("pause-first", "pause for a booted guest's first snapshot", 5, pause::first),
     timed("pause-changed", "pause to snapshot a clone with 2 MiB changed", 5, pause::changed),
+    timed("pause-forks", "pause for successive forks of a booted guest", 2, pause::forks),
     timed("layers", "clone of a layered snapshot to first answer", 100, layers::ping),
     timed("fork", "fork of a running clone to the child's answer", 10, fork::fork),
     timed("rewind", "back to the snapshot, to work done", 100, rewind::rewind),
+    timed("endurance", "one rewind, early and late in a long series", 10_000, rewind::endurance),
     timed(
         "saturated",
         "clone to first answer, and ls, while 20 guests burn CPU",

@@ -5,7 +5,8 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use ramet_probe::Work;
 use tempfile::tempdir_in;
 
 use crate::bench::contenders::{BASE, Capture, Field, Ramet};
@@ -66,4 +67,27 @@ fn take_pause(ramet: &Ramet) -> Result<Duration> {
     let pause = ramet.pause_of(SNAPSHOT)?;
     ramet.remove_snapshot(SNAPSHOT)?;
     Ok(pause)
+}
+
+/// A booted guest writes 2 MiB between forks.
+pub fn forks(field: &Field, rounds: usize) -> Result<Vec<Line>> {
+    let mut race = Race::default();
+    if let Some(ramet) = &field.ramet {
+        race.enter_many("Ramet", |_| {
+            let (source, mut samples) = (ramet.boot()?, Vec::new());
+            let mut console = source.console()?;
+            for fork in 1..=20 {
+                console.probe.work(Work { seed: fork, ..Work::default() })?;
+                let pause = source.fork()?.inspect()?["timings_us"]["capture.pause"].as_f64();
+                if matches!(fork, 1 | 2 | 20) {
+                    samples.push((
+                        format!("Ramet, fork {fork}"),
+                        pause.context("no capture.pause")? / 1e3,
+                    ));
+                }
+            }
+            Ok(samples)
+        });
+    }
+    race.run(rounds)
 }
