@@ -1,9 +1,19 @@
 # Each target installs what it needs first, and says what.
-.PHONY: demo test test-long lint
+.PHONY: build demo install test test-long lint
 
-demo:
+PREFIX ?= $(HOME)/.local
+RAMET = $(or $(CARGO_TARGET_DIR),target)/release/ramet
+
+# Static, because the dynamic loader would take a fifth of a clone's start.
+build:
 	@.ci/setup run
-	cargo run --locked --release --package ramet -- demo
+	cargo rustc --locked --release --package ramet --bin ramet -- -Ctarget-feature=+crt-static
+
+demo: build
+	"$(RAMET)" demo
+
+install: build
+	install -D "$(RAMET)" "$(DESTDIR)$(PREFIX)/bin/ramet"
 
 test:
 	@.ci/setup test

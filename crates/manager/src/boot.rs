@@ -119,7 +119,10 @@ impl Ramet {
 }
 
 pub fn stock(config: &Config, progress: &Progress) -> Result<Stock> {
-    let stock = Stock::obtain(&config.cache_folder(), &|step| progress.tell(Some(step)));
+    let stock = Stock::obtain(&config.cache_folder(), &|step| {
+        crate::local::spawn::forbid_fork();
+        progress.tell(Some(step));
+    });
     progress.tell(None);
     stock.map_err(Error::failed)
 }

@@ -109,6 +109,7 @@ impl Ramet {
         let _turn = Folder::claim(self.config().home.join("tmp").join(name.as_str()))
             .map(crate::local::Staging)
             .cannot("take a lock")?;
+        crate::local::spawn::forbid_fork();
         if exists(name.clone())? { Ok(()) } else { build() }
     }
 }

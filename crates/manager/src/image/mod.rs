@@ -114,6 +114,7 @@ impl Ramet {
                 format_args!("{reference} was not pulled, and the `offline` setting is on");
             return Err(Error::new(ErrorKind::NotFound, message));
         }
+        crate::local::spawn::forbid_fork();
         Ok(ramet_image::Registry::new(reference, ramet_image::docker_credentials))
     }
 

@@ -10,6 +10,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use ramet_protocol::poll::{Interest, Poll};
@@ -25,6 +26,14 @@ const SOCKET: &str = "socket";
 const IDLE: Duration = Duration::from_secs(10);
 const START_PATIENCE: Duration = Duration::from_secs(20);
 
+static FORK_FORBIDDEN: AtomicBool = AtomicBool::new(false);
+
+/// From now on VMMs get a fresh `ramet` process. A fork would carry over all of our heap, and that
+/// may now hold credentials, or the copy of the environment that starting a program makes.
+pub fn forbid_fork() {
+    FORK_FORBIDDEN.store(true, Ordering::Relaxed);
+}
+
 /// The answer is zero, or an `errno`.
 type Order = (Entrance, Fd);
 
@@ -32,9 +41,9 @@ type Order = (Entrance, Fd);
 pub fn spawn(config: &Config, entrance: Entrance) -> Result<UnixStream> {
     let (lifeline, theirs) = UnixStream::pair().cannot("make a socket")?;
     let order = (entrance, Fd::new(theirs));
+    let fork = config.may_fork && !FORK_FORBIDDEN.load(Ordering::Relaxed);
     // SAFETY: `Config::allow_fork` is the promise.
-    let direct =
-        if config.may_fork { unsafe { carry_out(&order) } } else { through_exec(config, &order) };
+    let direct = if fork { unsafe { carry_out(&order) } } else { through_exec(config, &order) };
     match direct {
         Err(error) if error.raw_os_error() == Some(libc::EACCES) && order.0.folder.is_some() => {
             through_spawner(config, &order)?;
@@ -60,8 +69,9 @@ fn place(order: &Order, socket: &UnixStream) -> io::Result<()> {
 
 fn through_exec(config: &Config, order: &Order) -> io::Result<()> {
     let (ours, theirs) = UnixStream::pair()?;
-    let mut child = Command::new(&config.binary)
+    let mut child = Command::new(which::which(&config.binary).map_err(io::Error::other)?)
         .arg("__spawn")
+        .env_clear()
         .stdin(OwnedFd::from(theirs))
         .stdout(Stdio::null())
         .spawn()?;

@@ -116,7 +116,14 @@ pub fn binary(given: Option<&Path>) -> Result<PathBuf> {
 
 fn build() -> Result<PathBuf> {
     let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
-    cargo.args(["build", "--release", "--bin=ramet", "--message-format=json-render-diagnostics"]);
+    // As `make install` builds it.
+    cargo.args([
+        "rustc",
+        "--release",
+        "--package=ramet",
+        "--message-format=json-render-diagnostics",
+    ]);
+    cargo.args(["--bin=ramet", "--", "-Ctarget-feature=+crt-static"]);
     process::output(cargo.stderr(Stdio::inherit()))?
         .lines()
         .filter_map(|line| serde_json::from_str::<Value>(line).ok())

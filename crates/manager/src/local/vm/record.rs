@@ -70,9 +70,13 @@ impl Section for Record {
 impl Record {
     /// The newest whole record, if one was ever written.
     pub fn read(file: &File) -> ramet_snapshot::Result<Option<Self>> {
-        let slots = [0, SLOT].into_iter().filter_map(|offset| {
-            let bytes: ByteBuf =
-                wire::receive(positioned_io::Cursor::new_pos(file, offset)).ok()?;
+        // The first slot is read again, in case changes kept pace with our reading.
+        let slots = [0, SLOT, 0].into_iter().filter_map(|offset| {
+            let bytes: ByteBuf = match wire::receive(positioned_io::Cursor::new_pos(file, offset)) {
+                // A disk that fails must not pass for a VM that was never created.
+                Err(error) if error.raw_os_error().is_some() => return Some(Err(error.into())),
+                other => other.ok()?,
+            };
             match Sections::from_bytes(&bytes) {
                 // A write that was cut off, or is still under way.
                 Err(ramet_snapshot::Error::Damaged(_)) => None,
