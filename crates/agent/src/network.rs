@@ -1,4 +1,6 @@
-//! Loopback, and the NIC, which has the same address in every VM and is down unless granted.
+//! Loopback, and the NIC, which has the same address in every VM and no route unless granted.
+//!
+//! The NIC is up from boot: bringing it up fills its buffers, which would cost each clone a MiB of page faults.
 
 use std::io;
 use std::net::Ipv4Addr;
@@ -12,6 +14,7 @@ use crate::sys::Interface;
 
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
 const ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 15);
+const SUBNET: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 0);
 const MASK: Ipv4Addr = Ipv4Addr::new(255, 255, 255, 0);
 
 pub struct Network {
@@ -26,7 +29,12 @@ impl Network {
         Interface { socket: &socket, name: "lo" }.set_up(true).cannot("bring loopback up")?;
         // The link carries IPv4 only. A kernel without IPv6, or a machine without a NIC, has no such file.
         _ = std::fs::write("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", "1");
-        Ok(Self { socket, up: false })
+        // The driver takes the MTU from the device, so it is not set here.
+        let nic = Interface { socket: &socket, name: "eth0" };
+        let raised = nic.set_address(ADDRESS, MASK).and_then(|()| nic.set_up(true));
+        let mut network = Self { socket, up: raised.is_ok() };
+        network.set(false)?;
+        Ok(network)
     }
 
     /// The connections that a restore would leave without their far end.
@@ -35,18 +43,17 @@ impl Network {
         self.up.then(Connections::list)?.cannot("list TCP connections").map_err(warn).ok()
     }
 
-    /// The driver takes the MTU from the device, so it is not set here.
     pub fn set(&mut self, up: bool) -> io::Result<()> {
+        if self.up == up {
+            return Ok(());
+        }
         let nic = Interface { socket: &self.socket, name: "eth0" };
-        match (self.up, up) {
-            (false, true) => nic
-                .set_address(ADDRESS, MASK)
-                .and_then(|()| nic.set_up(true))
-                .and_then(|()| nic.add_default_route(GATEWAY))
-                .or_else(|e| if e.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(e) })
-                .cannot("bring eth0 up")?,
-            (true, false) => nic.set_up(false).cannot("take eth0 down")?,
-            _ => {}
+        let anywhere = Ipv4Addr::UNSPECIFIED;
+        for (to, mask, gateway) in [(SUBNET, MASK, None), (anywhere, anywhere, Some(GATEWAY))] {
+            match nic.set_route(up, to, mask, gateway) {
+                Err(error) if matches!(error.raw_os_error(), Some(libc::EEXIST | libc::ESRCH)) => {}
+                other => other.cannot("change the routes of eth0")?,
+            }
         }
         self.up = up;
         Ok(())

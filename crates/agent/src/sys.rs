@@ -90,15 +90,26 @@ impl Interface<'_> {
         self.set(libc::SIOCSIFNETMASK, value(mask))
     }
 
-    pub fn add_default_route(&self, gateway: Ipv4Addr) -> io::Result<()> {
-        let anywhere = socket_address(Ipv4Addr::UNSPECIFIED);
+    /// Adds a route through this interface, or deletes it.
+    pub fn set_route(
+        &self,
+        present: bool,
+        to: Ipv4Addr,
+        mask: Ipv4Addr,
+        gateway: Option<Ipv4Addr>,
+    ) -> io::Result<()> {
+        let name = std::ffi::CString::new(self.name)?;
         // SAFETY: all zeros is a valid `rtentry`.
         let mut route: libc::rtentry = unsafe { zeroed() };
-        (route.rt_dst, route.rt_genmask) = (anywhere, anywhere);
-        route.rt_gateway = socket_address(gateway);
-        route.rt_flags = libc::RTF_UP | libc::RTF_GATEWAY;
-        // SAFETY: the request reads an `rtentry`, whose one pointer is null.
-        unsafe { ioctl(self.socket, libc::SIOCADDRT, &route) }.map(drop)
+        (route.rt_dst, route.rt_genmask) = (socket_address(to), socket_address(mask));
+        (route.rt_dev, route.rt_flags) = (name.as_ptr().cast_mut(), libc::RTF_UP);
+        if let Some(gateway) = gateway {
+            route.rt_gateway = socket_address(gateway);
+            route.rt_flags |= libc::RTF_GATEWAY;
+        }
+        let request = if present { libc::SIOCADDRT } else { libc::SIOCDELRT };
+        // SAFETY: both requests read an `rtentry`, and the string that it points to outlives the call.
+        unsafe { ioctl(self.socket, request, &route) }.map(drop)
     }
 
     fn set(&self, request: libc::Ioctl, value: libc::__c_anonymous_ifr_ifru) -> io::Result<()> {
