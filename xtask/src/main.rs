@@ -13,6 +13,8 @@ use clap::Parser;
 enum Task {
     /// Time Ramet beside its peers, on the probe guest
     Bench(bench::Options),
+    /// Measure images, files and the network, with Linux guests
+    BenchLinux(bench::linux::Options),
     /// The benchmark's floor: restore a guest with the bare ioctls
     #[command(hide = true)]
     Floor { snapshot: PathBuf },
@@ -21,6 +23,7 @@ enum Task {
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Bench(options) => bench::run(&options),
+        Task::BenchLinux(options) => bench::linux::run(&options),
         Task::Floor { snapshot } => floor::restore(&snapshot),
     }
 }

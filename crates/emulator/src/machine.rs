@@ -42,7 +42,7 @@ impl Machine {
         Self::start_with(spec, &[])
     }
 
-    /// `extra` are more arguments for QEMU.
+    /// `extra` are more arguments for QEMU. They go first, so an accelerator among them wins.
     pub fn start_with(spec: &Spec, extra: &[&str]) -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         let channel = Channel::new(ours)?;
@@ -51,6 +51,7 @@ impl Machine {
         let options = format!("console=ttyS0 quiet panic=-1 no_timer_check {}", spec.options);
         let mut command = Command::new(QEMU);
         command
+            .args(extra)
             .args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"])
             .args(["-M", "q35,sata=off,smbus=off", "-accel", "tcg,thread=multi", "-cpu", CPU])
             .args(["-smp", &spec.cpus.to_string(), "-m", &format!("{}M", spec.memory >> 20)])
@@ -64,7 +65,6 @@ impl Machine {
             .arg("virtio-blk-pci,drive=disk,logical_block_size=4096,physical_block_size=4096")
             .args(["-chardev", "socket,id=agent,fd=0", "-device", "virtio-serial-pci,max_ports=2"])
             .args(["-device", &format!("virtserialport,chardev=agent,name={PORT_NAME}")])
-            .args(extra)
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null());
         process::tether(&mut command);

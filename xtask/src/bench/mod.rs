@@ -3,6 +3,7 @@
 mod contenders;
 mod emulated;
 mod guest;
+pub mod linux;
 mod process;
 mod race;
 mod report;

@@ -51,7 +51,7 @@ impl Report {
         Ok(Self { kernel, cpu, cores: thread::available_parallelism()?.get(), rows: Vec::new() })
     }
 
-    pub fn add(&mut self, row: &Row, lines: Vec<Line>) -> &Table {
+    pub fn add<F>(&mut self, row: &Row<F>, lines: Vec<Line>) -> &Table {
         let summary = |line: Line| Summary {
             p50: percentile(&line.samples, 50),
             p90: percentile(&line.samples, 90),

@@ -15,15 +15,15 @@ use anyhow::Result;
 use super::contenders::Field;
 use super::report::Line;
 
-type Measure = fn(&Field, usize) -> Result<Vec<Line>>;
+type Measure<F = Field> = fn(&F, usize) -> Result<Vec<Line>>;
 
-pub struct Row {
+pub struct Row<F = Field> {
     pub name: &'static str,
     pub title: &'static str,
     pub unit: &'static str,
     /// How many rounds it gets unless the user says.
     pub rounds: usize,
-    pub measure: Measure,
+    pub measure: Measure<F>,
 }
 
 const fn timed(name: &'static str, title: &'static str, rounds: usize, measure: Measure) -> Row {
