@@ -68,6 +68,8 @@ pub struct Config {
     pub emulated_files: Vec<(PathBuf, PathBuf)>,
     /// Never contacts a registry.
     pub offline: bool,
+    /// The name server for guests. The default is this machine's.
+    pub dns: Option<std::net::SocketAddr>,
     #[serde(skip)]
     pub(crate) may_fork: bool,
 }
@@ -86,6 +88,7 @@ impl Default for Config {
             emulated_memory_mib: 4096,
             emulated_files: Vec::new(),
             offline: false,
+            dns: None,
             may_fork: false,
         }
     }
@@ -121,6 +124,7 @@ impl Config {
             emulated_cpus: variable("RAMET_EMULATED_CPUS")?.unwrap_or(file.emulated_cpus),
             emulated_memory_mib: variable("RAMET_EMULATED_MEMORY_MIB")?
                 .unwrap_or(file.emulated_memory_mib),
+            dns: variable("RAMET_DNS")?.or(file.dns),
             offline: variable("RAMET_OFFLINE")?.unwrap_or(file.offline),
             emulated_files: Vec::new(),
             may_fork: false,

@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream, UdpSocket};
 
-use crate::common::{Home, Vm, eventually, scaled};
+use crate::common::{Home, Vm, eventually, scaled, stdout};
 use crate::{warm, warm_clone};
 
 /// The guest knows it as 10.0.2.2.
@@ -129,4 +129,22 @@ fn a_published_port_needs_no_network_and_lasts_as_long_as_its_vm() {
     eventually("the port is free", || TcpListener::bind(&first).is_ok());
     home.ok(&format!("resume {vm}"));
     assert_eq!(echo(&address()), "echo");
+}
+
+#[test]
+fn a_listed_name_is_resolved_and_reached() {
+    let (resolver, port) = (UdpSocket::bind("127.0.0.1:0").unwrap(), greeter());
+    let mut run = Home::linux()
+        .command(&format!("run --allow *.ramet.test --allow 127.0.0.1:{port} {}", warm()));
+    run.env("RAMET_DNS", resolver.local_addr().unwrap().to_string());
+    std::thread::spawn(move || {
+        let mut query = [0; 512];
+        while let Ok((_, from)) = resolver.recv_from(&mut query) {
+            let name = query[12..].split(|byte| *byte == 0).next().unwrap();
+            let header = [query[0], query[1], 0x81, 0x80, 0, 1, 0, 1, 0, 0, 0, 0];
+            let answer = [0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 60, 0, 4, 127, 0, 0, 1];
+            resolver.send_to(&[&header, name, &[0, 0, 1, 0, 1], &answer].concat(), from).unwrap();
+        }
+    });
+    assert_eq!(stdout(run.args(["--", "nc", "a.ramet.test", &port.to_string()])), "hello");
 }

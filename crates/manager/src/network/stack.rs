@@ -1,10 +1,11 @@
 //! The process that runs a VM's user-mode network.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 
 use ramet_net::Policy;
 use ramet_vmm::api::Fd;
+use ramet_vmm::process::confine_network;
 use serde::{Deserialize, Serialize};
 
 use super::helper;
@@ -36,7 +37,8 @@ impl Ramet {
         let Some(attachment) = attachment else { return Ok(()) };
         let resolvers =
             found(std::fs::read_to_string("/etc/resolv.conf")).cannot("read /etc/resolv.conf")?;
-        let resolvers = ramet_net::parse_resolvers(&resolvers.unwrap_or_default());
+        let of_host = || ramet_net::parse_resolvers(&resolvers.unwrap_or_default());
+        let resolvers = self.config().dns.map_or_else(of_host, |server| vec![server]);
         let config = ramet_net::Config { policy: policy.clone(), resolvers };
         helper::start(self.config(), "__network", &(config, attachment)).cannot("start the network")
     }
@@ -44,13 +46,15 @@ impl Ramet {
 
 /// `ramet __network`.
 pub fn serve_network() -> io::Result<()> {
-    match helper::orders()? {
-        (config, Attachment::Direct { link, log }) => {
-            ramet_net::run(link.take(), config, log.take::<File>())
+    let (config, attachment) = helper::orders()?;
+    let (link, log) = confine_network(|| -> io::Result<(_, Box<dyn Write>)> {
+        match attachment {
+            Attachment::Direct { link, log } => Ok((link.take(), Box::new(log.take::<File>()))),
+            Attachment::Tunnel(stream) => {
+                let (link, log) = tunnel::outer_end(stream.take())?;
+                Ok((link, Box::new(log)))
+            }
         }
-        (config, Attachment::Tunnel(stream)) => {
-            let (link, log) = tunnel::outer_end(stream.take())?;
-            ramet_net::run(link, config, log)
-        }
-    }
+    })?;
+    ramet_net::run(link, config, log)
 }

@@ -7,7 +7,9 @@ use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, RawFd};
 
-use landlock::{ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, RulesetStatus, Scope};
+use landlock::{
+    ABI, Access, AccessFs, AccessNet, BitFlags, Ruleset, RulesetAttr, RulesetStatus, Scope,
+};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 use seccompiler::SeccompCmpOp::{Eq, MaskedEq, Ne};
@@ -35,6 +37,17 @@ const CALLS: &[i64] = {
     ]
 };
 
+#[rustfmt::skip]
+const NETWORK_CALLS: &[i64] = {
+    use libc::*;
+    &[
+        SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_wait, SYS_bind, SYS_connect, SYS_getsockopt,
+        SYS_getpeername, SYS_close,
+    ]
+};
+
+type Rules = BTreeMap<i64, Vec<SeccompRule>>;
+
 /// The type and number of each ioctl. The bits above them are its size and direction.
 #[rustfmt::skip]
 const IOCTLS: &[u16] = &[
@@ -52,6 +65,29 @@ const IOCTLS: &[u16] = &[
 
 /// Returns whether the kernel has Landlock. `any` is any open descriptor.
 pub fn drop_rights(any: impl AsFd) -> io::Result<bool> {
+    drop_rights_and(AccessNet::from_all(ABI::V6), any)
+}
+
+/// Confines the network process, which keeps Internet sockets. `prepare` starts its threads.
+pub fn confine_network<T>(prepare: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    drop_rights_and(AccessNet::BindTcp.into(), io::stdin())?;
+    let prepared = prepare()?;
+    let rules = || {
+        let mut rules = common_rules()?;
+        rules.extend(NETWORK_CALLS.iter().map(|call| (*call, Vec::new())));
+        rules.extend([
+            (libc::SYS_socket, vec![only(0, Eq, libc::AF_INET)?, only(0, Eq, libc::AF_INET6)?]),
+            (
+                libc::SYS_fcntl,
+                vec![only(1, Eq, libc::F_GETFD)?, only(1, Eq, libc::F_DUPFD_CLOEXEC)?],
+            ),
+        ]);
+        Ok(rules)
+    };
+    apply(rules()).map(|()| prepared)
+}
+
+fn drop_rights_and(network: BitFlags<AccessNet>, any: impl AsFd) -> io::Result<bool> {
     let most = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX).min(MAX_DESCRIPTORS.into());
     for (resource, limit) in [(Resource::Nofile, most), (Resource::Core, 0)] {
         setrlimit(resource, Rlimit { current: Some(limit), maximum: Some(limit) })?;
@@ -67,7 +103,7 @@ pub fn drop_rights(any: impl AsFd) -> io::Result<bool> {
     let nothing = || {
         Ruleset::default()
             .handle_access(AccessFs::from_all(ABI::V6))?
-            .handle_access(AccessNet::from_all(ABI::V6))?
+            .handle_access(network)?
             .scope(Scope::from_all(ABI::V6))?
             .create()?
             .restrict_self()
@@ -78,34 +114,43 @@ pub fn drop_rights(any: impl AsFd) -> io::Result<bool> {
 /// Every other call fails with EPERM. Closing `status` would drop the lock by which the manager
 /// finds this process to kill it.
 pub fn filter_calls(status: RawFd) -> io::Result<()> {
-    let program = program(status).map_err(io::Error::other)?;
-    seccompiler::apply_filter_all_threads(&program).map_err(io::Error::other)
+    let rules = || {
+        let ioctls = IOCTLS.iter().map(|number| only(1, MaskedEq(0xffff), (*number).into()));
+        let mut rules = common_rules()?;
+        rules.extend([
+            (libc::SYS_ioctl, ioctls.collect::<Result<_, _>>()?),
+            (libc::SYS_close, vec![only(0, Ne, status)?]),
+            (libc::SYS_fcntl, vec![only(1, Eq, libc::F_GETFD)?]),
+        ]);
+        Ok(rules)
+    };
+    apply(rules())
 }
 
-fn program(status: RawFd) -> Result<BpfProgram, BackendError> {
-    let only = |argument, test: SeccompCmpOp, value: i32| {
-        let value = value.cast_unsigned().into();
-        SeccompRule::new(vec![SeccompCondition::new(
-            argument,
-            SeccompCmpArgLen::Dword,
-            test,
-            value,
-        )?])
-    };
+fn only(argument: u8, test: SeccompCmpOp, value: i32) -> Result<SeccompRule, BackendError> {
+    let value = value.cast_unsigned().into();
+    SeccompRule::new(vec![SeccompCondition::new(argument, SeccompCmpArgLen::Dword, test, value)?])
+}
+
+fn common_rules() -> Result<Rules, BackendError> {
     let not_executable = only(2, MaskedEq(libc::PROT_EXEC.cast_unsigned().into()), 0)?;
-    let ioctls = IOCTLS.iter().map(|number| only(1, MaskedEq(0xffff), (*number).into()));
-    let mut rules: BTreeMap<_, _> = CALLS.iter().map(|call| (*call, Vec::new())).collect();
+    let mut rules: Rules = CALLS.iter().map(|call| (*call, Vec::new())).collect();
     rules.extend([
-        (libc::SYS_ioctl, ioctls.collect::<Result<_, _>>()?),
         (libc::SYS_mmap, vec![not_executable.clone()]),
         (libc::SYS_mprotect, vec![not_executable]),
-        (libc::SYS_close, vec![only(0, Ne, status)?]),
-        (libc::SYS_fcntl, vec![only(1, Eq, libc::F_GETFD)?]),
         (libc::SYS_prctl, vec![only(0, Eq, libc::PR_SET_NAME)?]),
         (libc::SYS_tgkill, vec![only(0, Eq, std::process::id().cast_signed())?]),
     ]);
+    Ok(rules)
+}
+
+fn apply(rules: Result<Rules, BackendError>) -> io::Result<()> {
     let refuse = SeccompAction::Errno(libc::EPERM.cast_unsigned());
-    SeccompFilter::new(rules, refuse, SeccompAction::Allow, TargetArch::x86_64)?.try_into()
+    let filter = rules.and_then(|rules| {
+        SeccompFilter::new(rules, refuse, SeccompAction::Allow, TargetArch::x86_64)
+    });
+    let program = filter.and_then(BpfProgram::try_from).map_err(io::Error::other)?;
+    seccompiler::apply_filter_all_threads(&program).map_err(io::Error::other)
 }
 
 #[cfg(test)]

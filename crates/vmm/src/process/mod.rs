@@ -18,6 +18,7 @@ use ramet_protocol::poll::Interest;
 use ramet_snapshot::Sections;
 
 use self::channel::Channel;
+pub use self::confine::confine_network;
 use self::console::Console;
 use crate::api::{Answer, Built, CaptureId, Launch, link};
 use crate::machine::{Machine, Stop};
