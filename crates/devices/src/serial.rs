@@ -1,5 +1,6 @@
 //! COM1: a 16550 whose far end is the VMM's loop.
 
+use std::cell::Cell;
 use std::convert::Infallible;
 use std::io::{self, Write};
 
@@ -43,7 +44,13 @@ pub struct Serial {
 impl Serial {
     pub fn new(irq: IrqLine, bell: Bell) -> Self {
         let output = Output { bytes: Vec::new(), bell: bell.clone() };
-        Self { uart: vm_superio::Serial::with_events(irq, Wakeup(bell), output) }
+        Self {
+            uart: vm_superio::Serial::with_events(
+                irq,
+                Wakeup { bell, wanted: false.into() },
+                output,
+            ),
+        }
     }
 
     /// More than one byte is a string instruction, which repeats the access.
@@ -56,9 +63,17 @@ impl Serial {
         data.iter().for_each(|byte| _ = self.uart.write(register, *byte));
     }
 
-    /// Offers input, and returns how much the FIFO took. The bell rings when it has run empty.
+    /// Offers input, and returns how much the FIFO took. If that was not all, the bell rings when
+    /// the FIFO has run empty.
     pub fn send(&mut self, input: &[u8]) -> usize {
-        self.uart.enqueue_raw_bytes(input).unwrap_or(0)
+        let taken = self.uart.enqueue_raw_bytes(input).unwrap_or(0);
+        self.uart.events().wanted.set(taken < input.len());
+        taken
+    }
+
+    /// What the guest has written. The bell rings for its first byte, and for each end of a line.
+    pub fn output(&self) -> &[u8] {
+        &self.uart.writer().bytes
     }
 
     pub fn take_output(&mut self) -> Vec<u8> {
@@ -71,11 +86,15 @@ impl Serial {
 
     /// Raises the interrupt again if one was pending, so that output goes on.
     pub fn load(&mut self, from: &Sections) -> ramet_snapshot::Result<()> {
-        let (irq, bell) = (self.uart.interrupt_evt().clone(), self.uart.events().0.clone());
+        let (irq, bell) = (self.uart.interrupt_evt().clone(), self.uart.events().bell.clone());
         let output = Output { bytes: self.take_output(), bell: bell.clone() };
-        self.uart =
-            vm_superio::Serial::from_state(&from.get::<State>()?.0, irq, Wakeup(bell), output)
-                .map_err(|error| ramet_snapshot::Error::Damaged(format!("COM1: {error}")))?;
+        self.uart = vm_superio::Serial::from_state(
+            &from.get::<State>()?.0,
+            irq,
+            Wakeup { bell, wanted: true.into() },
+            output,
+        )
+        .map_err(|error| ramet_snapshot::Error::Damaged(format!("COM1: {error}")))?;
         Ok(())
     }
 }
@@ -89,14 +108,19 @@ impl Trigger for IrqLine {
     }
 }
 
-struct Wakeup(Bell);
+struct Wakeup {
+    bell: Bell,
+    wanted: Cell<bool>,
+}
 
 impl SerialEvents for Wakeup {
     fn buffer_read(&self) {}
     fn out_byte(&self) {}
     fn tx_lost_byte(&self) {}
     fn in_buffer_empty(&self) {
-        self.0();
+        if self.wanted.take() {
+            (self.bell)();
+        }
     }
 }
 
@@ -107,7 +131,7 @@ struct Output {
 
 impl Write for Output {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.bytes.is_empty() {
+        if self.bytes.is_empty() || bytes.contains(&b'\n') {
             (self.bell)();
         }
         if self.bytes.len() < MAX_OUTPUT {

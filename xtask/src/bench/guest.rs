@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use ramet_probe::{Duplex, Probe};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::Signal;
@@ -55,9 +55,7 @@ impl Guest {
 
     /// Waits for the answer to a question that was sent already.
     pub fn expect(&mut self, question: Question) -> Result<()> {
-        let (answer, right) = (self.probe.receive()?, question.answer.as_slice());
-        ensure!(answer == right, "`{}` got {answer:?} instead of {right:?}", question.command);
-        Ok(())
+        question.check(&self.probe.receive()?)
     }
 
     /// Brings a guest that has just been started to the state that is snapshotted.

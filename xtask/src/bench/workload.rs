@@ -1,5 +1,6 @@
 //! The guest that every contender snapshots, and what its clones are asked to do.
 
+use anyhow::{Result, ensure};
 use ramet_probe::{Command, Pages, Work, expected_digest};
 
 pub const MEMORY_MIB: usize = 512;
@@ -24,5 +25,11 @@ impl Question {
     pub fn work(round: usize) -> Self {
         let work = Work { variant: round as u64, ..Work::default() };
         Self { command: Command::Work(work), answer: Some(expected_digest(work, SEED)) }
+    }
+
+    pub fn check(self, answer: &[u64]) -> Result<()> {
+        let right = self.answer.as_slice();
+        ensure!(answer == right, "`{}` got {answer:?} instead of {right:?}", self.command);
+        Ok(())
     }
 }

@@ -88,9 +88,10 @@ fn a_guest_that_panics_says_so_and_is_gone() {
 }
 
 #[test]
+#[ignore = "waits out the agent's deadline; make test-long runs it"]
 fn a_guest_that_cannot_take_added_memory_fails_the_restore() {
     let vm = warm_clone();
-    vm.sh("echo 0 > /sys/firmware/acpi/hotplug/memory/enabled");
+    vm.sh("echo offline > /sys/devices/system/memory/auto_online_blocks");
     vm.home.refuses(&format!("fork {vm} --memory 512M --name ungrown"), "memory");
     assert!(!vm.home.names("ls").contains(&"ungrown".into()));
 }

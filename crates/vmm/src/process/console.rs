@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{Seek, Write};
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
 
 use ramet_protocol::poll::{Interest, Poll, Ready};
 use rustix::io::Errno;
@@ -15,6 +16,8 @@ use crate::machine::Board;
 const MAX_LOG: usize = 2 << 20;
 /// The guest is held while a reader is this far behind.
 const MAX_BACKLOG: usize = 64 << 10;
+/// Part of a line waits this long for the rest. Passing on each byte would wake three processes.
+const LINGER: Duration = Duration::from_millis(5);
 const MAX_READERS: usize = 64;
 
 #[derive(Default)]
@@ -23,6 +26,8 @@ pub struct Console {
     readers: Vec<Reader>,
     /// Input that the UART has had no room for.
     input: Vec<u8>,
+    /// When the part of a line that the UART holds is to be passed on.
+    due: Option<Instant>,
 }
 
 struct Reader {
@@ -52,6 +57,7 @@ impl Console {
     }
 
     pub fn watch<'a>(&'a self, poll: &mut Poll<'a>) {
+        self.due.into_iter().for_each(|due| poll.until(due));
         for reader in &self.readers {
             let mut interest = Interest::empty();
             interest.set(Interest::IN, reader.typing && self.input.is_empty());
@@ -69,10 +75,23 @@ impl Console {
         }
         let taken = board.serial().send(&self.input);
         self.input.drain(..taken);
-        let output = board.serial().take_output();
+        let output = self.ripe_output(board);
         self.readers.retain_mut(|reader| reader.deliver(&output) && !ready.hung_up(&reader.socket));
         // A full disk costs the log, and not the VM.
         _ = self.record(&output);
+    }
+
+    /// Passes on all that the guest has written, whole lines or not.
+    pub fn flush(&mut self, board: &Board) {
+        self.due = Some(Instant::now());
+        self.pump(board, &Ready::default());
+    }
+
+    fn ripe_output(&mut self, board: &Board) -> Vec<u8> {
+        let (mut serial, now) = (board.serial(), Instant::now());
+        let partial = !serial.output().is_empty() && !serial.output().contains(&b'\n');
+        self.due = Some(self.due.unwrap_or(now + LINGER)).filter(|due| partial && now < *due);
+        if self.due.is_some() { Vec::new() } else { serial.take_output() }
     }
 
     fn record(&self, output: &[u8]) -> std::io::Result<()> {

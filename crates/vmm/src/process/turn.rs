@@ -67,7 +67,10 @@ impl Vmm {
     pub(super) fn set_running(&mut self, running: bool) {
         match (std::mem::replace(&mut self.running, running), running) {
             (false, true) => self.machine.resume(),
-            (true, false) => self.machine.pause(),
+            (true, false) => {
+                self.machine.pause();
+                self.console.flush(self.machine.board());
+            }
             _ => {}
         }
     }
@@ -95,7 +98,7 @@ impl Vmm {
         self.set_running(false);
         let board = self.machine.board();
         let deadline = Instant::now() + LAST_WORDS;
-        self.console.pump(board, &Ready::default());
+        self.console.flush(board);
         while !self.console.is_drained() && Instant::now() < deadline {
             let mut poll = Poll::default();
             poll.until(deadline);

@@ -1,11 +1,13 @@
 //! Ramet with its default settings, through its command line unless a method says otherwise.
 
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use ramet_manager::{Config, RestoreOptions};
+use ramet_probe::Probe;
 use rustix::process::Signal;
 use serde_json::Value;
 
@@ -152,6 +154,10 @@ impl<'a> Vm<'a> {
             RestoreOptions::default(),
         )?;
         Ok(())
+    }
+
+    pub fn console_by_api(&self) -> Result<Probe<UnixStream>> {
+        Ok(Probe::new(self.ramet.api.console(&self.name.parse()?)?))
     }
 
     pub fn fork(&self) -> Result<Vm<'a>> {

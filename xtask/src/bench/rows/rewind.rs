@@ -11,21 +11,23 @@ use crate::bench::workload::Question;
 pub fn rewind(field: &Field, rounds: usize) -> Result<Vec<Line>> {
     let mut race = Race::default();
     if let Some(ramet) = &field.ramet {
-        for (label, by_api) in
-            [("Ramet, rewind by the Rust API", true), ("Ramet, rewind by the command line", false)]
-        {
+        for (pages, varied) in [("same pages", false), ("a fifth of the pages new", true)] {
             let vm = ramet.clone_of(BASE)?;
-            let mut console = vm.console()?;
-            // So that even the first rewind has something to undo.
-            console.ask(Question::work(rounds + 1))?;
-            race.enter(label, move |round| {
-                let question = Question::work(round);
+            let mut console = vm.console_by_api()?;
+            race.enter(&format!("Ramet, Rust API, {pages}"), move |round| {
+                let question = Question::work(if varied { round } else { 0 });
                 time(|| {
-                    if by_api { vm.restore_by_api(BASE) } else { vm.restore(BASE) }?;
-                    console.ask(question)
+                    vm.restore_by_api(BASE)?;
+                    console.send(question.command)?;
+                    question.check(&console.receive()?)
                 })
             });
         }
+        let vm = ramet.clone_of(BASE)?;
+        let (mut console, question) = (vm.console()?, Question::work(0));
+        race.enter("Ramet, command line, same pages", move |_| {
+            time(|| vm.restore(BASE).and_then(|()| console.ask(question)))
+        });
     }
     for peer in field.peers() {
         race.enter(&format!("{}, restore", peer.name()), move |round| {
