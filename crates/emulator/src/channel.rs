@@ -53,6 +53,17 @@ impl Channel {
         Ok(())
     }
 
+    /// Interrupts the machine, and asks nothing of it.
+    ///
+    /// QEMU can drop the request for an interrupt that arrives just as a nested guest enters or
+    /// exits. If that was the one-shot timer, the guest is never preempted again, until some other
+    /// interrupt makes QEMU look at the APIC.
+    pub fn nudge(&mut self) {
+        if let Some(stream) = self.mux.open() {
+            self.mux.close(stream);
+        }
+    }
+
     pub fn tell(&mut self, message: Control) {
         match message {
             Control::Wake(_) => {

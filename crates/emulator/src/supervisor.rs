@@ -27,7 +27,7 @@ pub const SHUTDOWN_LIMIT: Duration = Duration::from_secs(30);
 const BUSY_LIMIT: Duration = Duration::from_secs(60);
 /// Callers greet as soon as they connect. One that misses this dials again.
 const GREETING_LIMIT: Duration = Duration::from_secs(2);
-const TICK: Duration = Duration::from_secs(1);
+const TICK: Duration = Duration::from_millis(200);
 
 /// The whole of `ramet __emulator`.
 pub fn supervise() -> ExitCode {
@@ -107,6 +107,7 @@ impl Supervisor {
                 }
             } else if ticked.elapsed() >= TICK {
                 ticked = Instant::now();
+                channel.nudge();
                 // With its folder removed, nobody could reach the host, or stop it.
                 if fs::symlink_metadata(SOCKET).is_err() {
                     return Ok(());

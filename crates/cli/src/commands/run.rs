@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use ramet_manager::{
     ErrorKind, Event, Name, Process, Program, Ramet, RestoreOptions, Session as Joined, Shape,
 };
@@ -46,34 +46,7 @@ impl Run {
             (if self.copies.any_in() { &nothing } else { &command }, stdin || self.exec.tty);
         let start = |snapshot: &Name, options| ramet.run(snapshot, options, first.clone(), input);
 
-        let snapshot = self.source.parse::<Name>().ok();
-        if self.cpus.is_some() && snapshot.iter().any(|name| ramet.inspect_snapshot(name).is_ok()) {
-            bail!(
-                "{} is a snapshot, whose vCPUs were fixed at boot; leave out --cpus",
-                self.source
-            );
-        }
-        let run = match snapshot.map(|name| start(&name, options.clone())) {
-            Some(outcome)
-                if !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound) =>
-            {
-                outcome?
-            }
-            _ => {
-                let shape = Shape { cpus: self.cpus, memory: options.memory, ..Default::default() };
-                let template = ramet.template(&self.source, &shape).map_err(anyhow::Error::from);
-                let neither =
-                    || format!("there is no snapshot named {}, and as an image", self.source);
-                start(
-                    &if self.source.parse::<Name>().is_ok() && self.source != "builtin" {
-                        template.with_context(neither)
-                    } else {
-                        template
-                    }?,
-                    options,
-                )?
-            }
-        };
+        let run = start_from(ramet, &self.source, self.cpus, options, start)?;
 
         if let Joined::Console(console) = &run.session {
             crate::session::forward_waiting_input(console)?;
@@ -104,6 +77,34 @@ impl Run {
             Joined::Console(console) => session.console(console),
         }
     }
+}
+
+/// Gives `start` the snapshot named `source` or, if there is none, the template of that image.
+fn start_from<T>(
+    ramet: &Ramet,
+    source: &str,
+    cpus: Option<u8>,
+    options: RestoreOptions,
+    start: impl Fn(&Name, RestoreOptions) -> ramet_manager::Result<T>,
+) -> Result<T> {
+    let snapshot = source.parse::<Name>().ok();
+    if let Some(name) = &snapshot {
+        if cpus.is_some() && ramet.inspect_snapshot(name).is_ok() {
+            bail!("{name} is a snapshot, whose vCPUs were fixed at boot; leave out --cpus");
+        }
+        match start(name, options.clone()) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            outcome => return Ok(outcome?),
+        }
+    }
+    let shape = Shape { cpus, memory: options.memory, ..Default::default() };
+    let template = match ramet.template(source, &shape) {
+        Err(error) if snapshot.is_some() && source != "builtin" => {
+            bail!("there is no snapshot named {source}, and as an image: {error}")
+        }
+        other => other?,
+    };
+    Ok(start(&template, options)?)
 }
 
 #[derive(clap::Args)]
