@@ -48,7 +48,7 @@ fn unknown(kind: &str, name: &str, file: &str) -> String {
     format!("there is no {kind} {name:?} in the guest's /etc/{file}: add it, or give a number")
 }
 
-fn rows(table: &str) -> impl Iterator<Item = [&str; 6]> {
+pub fn rows(table: &str) -> impl Iterator<Item = [&str; 6]> {
     table.lines().map(|line| {
         let mut fields = line.split(':');
         std::array::from_fn(|_| fields.next().unwrap_or_default())
@@ -56,7 +56,7 @@ fn rows(table: &str) -> impl Iterator<Item = [&str; 6]> {
 }
 
 /// A table that is missing is empty, and one that is a pipe must not stall the agent.
-fn table(path: &str) -> String {
+pub fn table(path: &str) -> String {
     let mut bytes = Vec::with_capacity(1024);
     if let Ok(file) = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path) {
         _ = file.take(LONGEST_TABLE).read_to_end(&mut bytes);

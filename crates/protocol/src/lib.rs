@@ -4,6 +4,8 @@
 //! [`control`] messages of capture and restore. Each stream starts with a [`service`] request.
 
 pub mod control;
+pub mod files;
+pub mod jobs;
 pub mod mux;
 #[cfg(target_os = "linux")]
 pub mod poll;

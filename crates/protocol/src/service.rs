@@ -18,6 +18,11 @@ pub enum Service {
     Tcp { port: u16 },
     /// After an [`Outcome`], the stream is a socket on the stdin of this program.
     Inetd { argv: Vec<String> },
+    /// Acts on the commands that outlast their streams.
+    Job(crate::jobs::Job),
+    /// After an [`Outcome`], the stream carries [`files`](crate::files) requests. They have root's
+    /// rights, and what they make belongs to `user`, who is chosen as for a job.
+    Files { user: Option<String> },
 }
 
 pub type Outcome = Result<(), String>;

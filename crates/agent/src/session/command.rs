@@ -102,13 +102,17 @@ impl Command {
     }
 
     pub fn watch<'a>(&'a self, stream: &Stream, mux: &Mux, poll: &mut Poll<'a>) {
-        if let Some(input) = self.input.as_ref().filter(|_| !mux.inbox(stream.id).is_empty()) {
+        self.watch_for(!mux.inbox(stream.id).is_empty(), stream.has_room(mux), poll);
+    }
+
+    pub fn watch_for<'a>(&'a self, has_input: bool, has_room: bool, poll: &mut Poll<'a>) {
+        if let Some(input) = self.input.as_ref().filter(|_| has_input) {
             poll.watch(input, Interest::OUT);
         }
         if let Some(deadline) = self.deadline {
             poll.until(deadline);
         }
-        match (stream.has_room(mux), &self.exit) {
+        match (has_room, &self.exit) {
             (false, _) => {}
             (true, Some(_)) => poll.until(Instant::now()),
             (true, None) => {
@@ -120,22 +124,34 @@ impl Command {
 
     /// Returns false once the command's end has been said.
     pub fn pump(&mut self, stream: &mut Stream, mux: &mut Mux, ready: &Ready) -> bool {
+        self.feed(stream.id, mux, ready);
+        if mux.at_end(stream.id) {
+            self.end_input();
+        }
+        self.advance(stream.has_room(mux), ready, |event| stream.say(event))
+    }
+
+    /// Says what the command has done, and returns false once that was its end.
+    pub fn advance(&mut self, has_room: bool, ready: &Ready, mut say: impl FnMut(&Event)) -> bool {
         if self.deadline.take_if(|deadline| *deadline <= Instant::now()).is_some() {
             self.timed_out = true;
             children::kill(self.pid);
         }
-        self.feed(stream.id, mux, ready);
         // Both outputs get a turn, or a flood on the first would starve the second.
-        if stream.has_room(mux) {
-            self.outputs.iter_mut().for_each(|output| output.forward(stream, ready));
+        if has_room {
+            self.outputs.iter_mut().for_each(|output| output.forward(&mut say, ready));
         }
         let delivered = self.outputs.iter().all(|output| output.left == Some(0));
         let Some(exit) = self.exit.as_ref().filter(|_| delivered) else { return true };
-        stream.say(&Event::Ended(exit.clone()));
+        say(&Event::Ended(exit.clone()));
         false
     }
 
-    fn feed(&mut self, id: StreamId, mux: &mut Mux, ready: &Ready) {
+    pub fn takes_input(&self) -> bool {
+        self.input.is_some()
+    }
+
+    pub fn feed(&mut self, id: StreamId, mux: &mut Mux, ready: &Ready) {
         while let bytes @ [_, ..] = mux.inbox(id) {
             match self.input.as_ref().map(|input| (rustix::io::write(input, bytes), input)) {
                 Some((Ok(count @ 1..), _)) => {
@@ -150,7 +166,10 @@ impl Command {
                 }
             }
         }
-        if let Some(input) = self.input.take_if(|_| mux.at_end(id)).filter(|_| self.terminal) {
+    }
+
+    pub fn end_input(&mut self) {
+        if let Some(input) = self.input.take().filter(|_| self.terminal) {
             // In the middle of a line, the first of these only ends the line.
             _ = rustix::io::write(input, &[END_OF_FILE; 2][..=usize::from(self.mid_line)]);
         }
@@ -158,7 +177,7 @@ impl Command {
 }
 
 impl Output {
-    fn forward(&mut self, stream: &mut Stream, ready: &Ready) {
+    fn forward(&mut self, mut say: impl FnMut(&Event), ready: &Ready) {
         let most = self.left.unwrap_or(if ready.readable(&self.fd) { MOST_READ } else { 0 });
         if most == 0 {
             return;
@@ -167,7 +186,7 @@ impl Output {
         match rustix::io::read(&self.fd, spare_capacity(&mut bytes)) {
             Ok(count @ 1..) => {
                 self.left = self.left.map(|left| left.saturating_sub(count));
-                stream.say(&(self.event)(bytes));
+                say(&(self.event)(bytes));
             }
             Err(Errno::AGAIN) if self.left.is_none() => {}
             _ => self.left = Some(0),

@@ -22,12 +22,11 @@ pub struct Inetd {
 }
 
 impl Inetd {
-    pub fn start(argv: Vec<String>, id: StreamId, launcher: &Launcher) -> Result<Self, String> {
+    pub fn start(exec: &Exec, id: StreamId, launcher: &Launcher) -> Result<Self, String> {
         let failed = |error: io::Error| format!("cannot make a socket: {error}");
         let (near, far) = UnixStream::pair().map_err(failed)?;
         let splice = Splice::new(near.try_clone().map_err(failed)?, id);
-        let exec = Exec { argv: argv.into_iter().map(Into::into).collect(), ..Exec::default() };
-        let started = launcher.start_on_console(&exec, Some(far.as_fd()));
+        let started = launcher.start_on_console(exec, Some(far.as_fd()));
         let pid = started.map_err(|exit| exit.complaint().unwrap_or_default())?;
         Ok(Self { running: Some(pid), splice, near, _far: far })
     }

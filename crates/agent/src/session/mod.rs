@@ -2,17 +2,22 @@
 
 mod command;
 mod inetd;
+mod jobs;
+mod resident;
 mod stdio;
 mod stream;
 mod tcp;
 
+use ramet_protocol::jobs::Job;
 use ramet_protocol::mux::{Mux, Peer, StreamId};
 use ramet_protocol::poll::{Poll, Ready};
-use ramet_protocol::service::{Event, Exit, Outcome, Service};
+use ramet_protocol::service::{Event, Exec, Exit, Outcome, Service};
 use rustix::process::{Pid, Signal};
 
 use self::command::Command;
 use self::inetd::Inetd;
+use self::jobs::Jobs;
+use self::resident::Resident;
 use self::stream::Stream;
 use self::tcp::Tcp;
 use crate::background::Background;
@@ -21,6 +26,7 @@ use crate::launch::Launcher;
 #[derive(Default)]
 pub struct Sessions {
     open: Vec<Session>,
+    jobs: Jobs,
     background: Background,
 }
 
@@ -35,6 +41,8 @@ enum State {
     Command(Command),
     Inetd(Inetd),
     Tcp(Tcp),
+    /// The stream is about to be handed to [`Jobs`].
+    Job(Job),
     /// The stream closes once its last words are sent.
     Done,
 }
@@ -44,13 +52,15 @@ impl Sessions {
         self.open.push(Session { stream: Stream::new(id), state: State::Asking(Vec::new()) });
     }
 
-    /// Ends every session and kills its command, without a word to the host.
+    /// Ends every session and kills its command, without a word to the host. Jobs go on.
     pub fn abandon_all(&mut self) {
+        self.jobs.forget_streams();
         self.open.drain(..).for_each(|mut session| session.end(&mut self.background));
     }
 
     pub fn ended(&mut self, pid: Pid, exit: &Exit) {
         self.background.ended(pid);
+        self.jobs.ended(pid, exit);
         for session in &mut self.open {
             match &mut session.state {
                 State::Command(command) => command.ended(pid, exit),
@@ -62,25 +72,33 @@ impl Sessions {
 
     pub fn watch<'a>(&'a self, mux: &Mux, poll: &mut Poll<'a>) {
         self.background.watch(poll);
+        self.jobs.watch(mux, poll);
         for Session { stream, state } in &self.open {
             stream.watch(mux, poll);
             match state {
                 State::Command(command) => command.watch(stream, mux, poll),
                 State::Inetd(inetd) => inetd.watch(stream, mux, poll),
                 State::Tcp(tcp) => tcp.watch(stream, mux, poll),
-                State::Asking(_) | State::Done => {}
+                State::Asking(_) | State::Job(_) | State::Done => {}
             }
         }
     }
 
     pub fn pump(&mut self, mux: &mut Mux, ready: &Ready, launcher: &Launcher) {
         self.background.pump(ready);
+        let released = self.jobs.pump(mux, ready, &mut self.background);
+        self.open.extend(released.into_iter().map(|stream| Session { stream, state: State::Done }));
         let nothing = Ready::default();
         let mut index = 0;
         while index < self.open.len() {
             // A descriptor made in this round may reuse the number of one that `ready` speaks of.
             let ready = if self.begin(index, mux, launcher) { &nothing } else { ready };
-            if self.open[index].pump(mux, ready, &mut self.background) {
+            if matches!(self.open[index].state, State::Job(_)) {
+                if let Session { stream, state: State::Job(job) } = self.open.remove(index) {
+                    let answered = self.jobs.serve(job, stream, mux, launcher);
+                    self.open.extend(answered.map(|stream| Session { stream, state: State::Done }));
+                }
+            } else if self.open[index].pump(mux, ready, &mut self.background) {
                 index += 1;
             } else {
                 mux.close(self.open.remove(index).stream.id);
@@ -120,7 +138,17 @@ impl Sessions {
                 self.open[index].state = State::Tcp(Tcp::new(port));
                 return true;
             }
-            Ok(Some(Service::Inetd { argv })) => Inetd::start(argv, id, launcher).map(State::Inetd),
+            Ok(Some(Service::Job(job))) => {
+                self.open[index].state = State::Job(job);
+                return true;
+            }
+            Ok(Some(Service::Inetd { argv })) => {
+                let argv = argv.into_iter().map(Into::into).collect();
+                Inetd::start(&Exec { argv, ..Exec::default() }, id, launcher).map(State::Inetd)
+            }
+            Ok(Some(Service::Files { user })) => Resident::find(user, launcher)
+                .and_then(|resident| Inetd::start(&resident.files_tool(), id, launcher))
+                .map(State::Inetd),
             Ok(Some(Service::Signal { pid, signal })) => {
                 send_signal(pid, signal).map(|()| State::Done)
             }
@@ -139,6 +167,7 @@ impl Sessions {
             State::Command(command) if command.number() == pid => Some(command),
             _ => None,
         });
+        let found = found.or_else(|| self.jobs.command(pid));
         found.ok_or_else(|| format!("no attached command has the process id {pid}"))
     }
 }
@@ -154,7 +183,7 @@ impl Session {
             State::Command(command) => wanted && command.pump(stream, mux, ready),
             State::Inetd(inetd) => wanted && inetd.pump(stream, mux, ready),
             State::Tcp(tcp) => tcp.pump(stream, mux, ready),
-            State::Done => false,
+            State::Job(_) | State::Done => false,
         };
         if !serving {
             self.end(background);

@@ -2,6 +2,7 @@
 
 mod clock;
 mod copy;
+mod files;
 mod layer;
 
 use std::fs::File;
@@ -17,6 +18,7 @@ pub fn run() -> ExitCode {
         Some("pack") => copy::pack(),
         Some("unpack") => copy::unpack(),
         Some("nothing") => Ok(()),
+        Some("files") => files::serve(),
         Some("follow-rtc") => clock::follow_rtc(),
         Some("hold-kvm") => hold_kvm(),
         _ => Err(io::Error::other(format!("there is no tool {name:?}; this is a guest's init"))),

@@ -1,0 +1,170 @@
+//! Commands that belong to no stream. Any number of streams may follow one, or feed it.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use ramet_protocol::jobs::{Fed, Job};
+use ramet_protocol::mux::{Mux, Peer};
+use ramet_protocol::poll::{Poll, Ready};
+use ramet_protocol::service::{Event, Exec, Exit};
+use rustix::process::Pid;
+
+use super::command::Command;
+use super::resident::Resident;
+use super::stream::Stream;
+use crate::background::Background;
+use crate::launch::Launcher;
+
+#[derive(Default)]
+pub struct Jobs(Vec<Running>);
+
+struct Running {
+    command: Command,
+    label: String,
+    followers: Vec<Stream>,
+    /// They take turns, so that their bytes do not mix.
+    feeders: VecDeque<Feeder>,
+}
+
+struct Feeder {
+    stream: Stream,
+    end: bool,
+}
+
+impl Jobs {
+    /// Gives the stream back if it has had its whole answer.
+    pub fn serve(
+        &mut self,
+        job: Job,
+        mut stream: Stream,
+        mux: &mut Mux,
+        launcher: &Launcher,
+    ) -> Option<Stream> {
+        match job {
+            Job::Start { exec, stdin, label } => match start(*exec, stdin, launcher) {
+                Ok(command) => {
+                    let (followers, feeders) = Default::default();
+                    let mut job = Running { command, label, followers, feeders };
+                    job.follow(stream, mux);
+                    self.0.push(job);
+                    return None;
+                }
+                Err(exit) => stream.say(&Event::Ended(exit)),
+            },
+            Job::Follow { pid } => match self.find(pid) {
+                Some(job) => {
+                    job.follow(stream, mux);
+                    return None;
+                }
+                None => stream
+                    .say(&Event::Ended(Exit::NotFound(format!("no command has the pid {pid}")))),
+            },
+            Job::Feed { pid, end } => match self.find(pid) {
+                Some(job) if job.command.takes_input() => {
+                    job.feeders.push_back(Feeder { stream, end });
+                    return None;
+                }
+                Some(_) => stream.say(&Fed::InputClosed),
+                None => stream.say(&Fed::NoSuchJob),
+            },
+            Job::List => {
+                let jobs = self.0.iter().map(|job| (job.command.number(), &job.label));
+                stream.say(&jobs.collect::<Vec<_>>());
+            }
+        }
+        Some(stream)
+    }
+
+    pub fn command(&self, pid: u32) -> Option<&Command> {
+        self.0.iter().map(|job| &job.command).find(|command| command.number() == pid)
+    }
+
+    pub fn forget_streams(&mut self) {
+        for job in &mut self.0 {
+            (job.followers, job.feeders) = Default::default();
+        }
+    }
+
+    pub fn ended(&mut self, pid: Pid, exit: &Exit) {
+        self.0.iter_mut().for_each(|job| job.command.ended(pid, exit));
+    }
+
+    pub fn watch<'a>(&'a self, mux: &Mux, poll: &mut Poll<'a>) {
+        for job in &self.0 {
+            job.followers.iter().for_each(|stream| stream.watch(mux, poll));
+            let feeder = job.feeders.front().map(|feeder| feeder.stream.id);
+            let has_input = feeder.is_some_and(|id| !mux.inbox(id).is_empty());
+            if feeder.is_some_and(|id| mux.at_end(id)) || has_input && !job.command.takes_input() {
+                poll.until(Instant::now());
+            }
+            job.command.watch_for(has_input, job.has_room(mux), poll);
+        }
+    }
+
+    /// Returns the streams that have nothing more to hear.
+    pub fn pump(&mut self, mux: &mut Mux, ready: &Ready, rest: &mut Background) -> Vec<Stream> {
+        let mut released = Vec::new();
+        let over: Vec<_> =
+            self.0.extract_if(.., |job| !job.pump(mux, ready, &mut released)).collect();
+        for job in over {
+            job.command.end(rest);
+            released.extend(job.followers);
+            released.extend(job.feeders.into_iter().map(Feeder::answer));
+        }
+        released
+    }
+
+    fn find(&mut self, pid: u32) -> Option<&mut Running> {
+        self.0.iter_mut().find(|job| job.command.number() == pid)
+    }
+}
+
+fn start(mut exec: Exec, stdin: bool, launcher: &Launcher) -> Result<Command, Exit> {
+    Resident::find(exec.user.take(), launcher).map_err(Exit::Refused)?.adopt(&mut exec);
+    let mut command = Command::start(&exec, launcher)?;
+    if !stdin {
+        command.end_input();
+    }
+    Ok(command)
+}
+
+impl Running {
+    fn follow(&mut self, mut stream: Stream, mux: &mut Mux) {
+        stream.say(&Event::Started { pid: self.command.number() });
+        stream.flush(mux);
+        self.followers.push(stream);
+    }
+
+    /// The slowest follower sets the pace, so that none misses any output.
+    fn has_room(&self, mux: &Mux) -> bool {
+        self.followers.iter().all(|stream| stream.has_room(mux))
+    }
+
+    fn pump(&mut self, mux: &mut Mux, ready: &Ready, released: &mut Vec<Stream>) -> bool {
+        released.extend(self.followers.extract_if(.., |one| mux.peer(one.id) == Peer::Closed));
+        if let Some(id) = self.feeders.front().map(|feeder| feeder.stream.id) {
+            self.command.feed(id, mux, ready);
+            let gone = mux.peer(id) == Peer::Closed;
+            if let Some(feeder) = self.feeders.pop_front_if(|_| mux.at_end(id) || gone) {
+                if feeder.end {
+                    self.command.end_input();
+                }
+                released.push(feeder.answer());
+            }
+        }
+        self.followers.iter_mut().for_each(|stream| stream.flush(mux));
+        let has_room = self.has_room(mux);
+        let say = |event: &Event| self.followers.iter_mut().for_each(|stream| stream.say(event));
+        let running = self.command.advance(has_room, ready, say);
+        self.followers.iter_mut().for_each(|stream| stream.flush(mux));
+        running
+    }
+}
+
+impl Feeder {
+    /// A command may end on the very input that it is fed, so its end is no failure of the feeder's.
+    fn answer(mut self) -> Stream {
+        self.stream.say(&Fed::Taken);
+        self.stream
+    }
+}

@@ -1,0 +1,119 @@
+//! Reports the changes under a folder, from inotify.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use ramet_protocol::files::{Change, Reply, Request};
+use ramet_protocol::poll::{Interest, Poll};
+use ramet_protocol::wire;
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+use rustix::io::Errno;
+
+use super::Files;
+use super::entry::Describer;
+
+const CHANGES: [(ReadFlags, Change); 6] = [
+    (ReadFlags::CREATE, Change::Created),
+    (ReadFlags::MOVED_TO, Change::Created),
+    (ReadFlags::MODIFY, Change::Written),
+    (ReadFlags::DELETE, Change::Removed),
+    (ReadFlags::MOVED_FROM, Change::Renamed),
+    (ReadFlags::ATTRIB, Change::Attributes),
+];
+
+struct Watch<'a> {
+    files: &'a Files,
+    root: &'a Path,
+    recursive: bool,
+    describer: Option<Describer>,
+    inotify: &'a OwnedFd,
+    folders: BTreeMap<i32, PathBuf>,
+}
+
+/// Goes on until the host closes the stream.
+pub fn run(files: &Files, root: &Path, recursive: bool, entries: bool) -> io::Result<Reply> {
+    let inotify = &inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
+    let (describer, folders) = (entries.then(Describer::new), BTreeMap::new());
+    let mut watch = Watch { files, root, recursive, describer, inotify, folders };
+    watch.add(root, false)?;
+    files.say(Reply::Done)?;
+    loop {
+        let mut poll = Poll::default();
+        poll.watch(inotify, Interest::IN);
+        poll.watch(&files.socket, Interest::IN);
+        let asked = poll.wait()?.readable(&files.socket);
+        watch.drain()?;
+        if asked {
+            wire::receive::<Request>(&files.socket)?;
+            files.say(Reply::Done)?;
+        }
+    }
+}
+
+impl Watch<'_> {
+    /// A folder that `is_new` may have been filled before it was watched.
+    fn add(&mut self, folder: &Path, is_new: bool) -> io::Result<()> {
+        let wanted = CHANGES.iter().map(|(flag, _)| WatchFlags::from_bits_retain(flag.bits()));
+        let flags = wanted.collect::<WatchFlags>() | WatchFlags::ONLYDIR;
+        self.folders.insert(inotify::add_watch(self.inotify, folder, flags)?, folder.into());
+        if !self.recursive {
+            return Ok(());
+        }
+        for child in folder.read_dir()?.flatten() {
+            if is_new {
+                self.report(&child.path(), Change::Created)?;
+            }
+            if child.file_type().is_ok_and(|kind| kind.is_dir()) {
+                self.add_if_there(&child.path(), is_new)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn add_if_there(&mut self, folder: &Path, is_new: bool) -> io::Result<()> {
+        self.add(folder, is_new).or_else(|error| if folder.is_dir() { Err(error) } else { Ok(()) })
+    }
+
+    fn drain(&mut self) -> io::Result<()> {
+        let mut buffer = [MaybeUninit::uninit(); 16 << 10];
+        let mut reader = inotify::Reader::new(self.inotify, &mut buffer);
+        loop {
+            let event = match reader.next() {
+                Err(Errno::AGAIN) => return Ok(()),
+                event => event?,
+            };
+            let flags = event.events();
+            if flags.contains(ReadFlags::QUEUE_OVERFLOW) {
+                return Err(io::Error::other("changes came faster than they were read"));
+            } else if flags.contains(ReadFlags::IGNORED) {
+                self.folders.remove(&event.wd());
+            }
+            let Some((folder, name)) = self.folders.get(&event.wd()).zip(event.file_name()) else {
+                continue;
+            };
+            let path = folder.join(OsStr::from_bytes(name.to_bytes()));
+            for (_, what) in CHANGES.into_iter().filter(|(flag, _)| flags.contains(*flag)) {
+                self.report(&path, what)?;
+                match what {
+                    _ if !self.recursive || !flags.contains(ReadFlags::ISDIR) => {}
+                    Change::Created => {
+                        self.add_if_there(&path, flags.contains(ReadFlags::CREATE))?
+                    }
+                    Change::Renamed => self.folders.retain(|_, folder| !folder.starts_with(&path)),
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    fn report(&self, path: &Path, what: Change) -> io::Result<()> {
+        let name = path.strip_prefix(self.root).unwrap_or(path).to_string_lossy().into();
+        let entry = self.describer.as_ref().and_then(|describer| describer.describe(path).ok());
+        self.files.say(Reply::Change { name, what, entry })
+    }
+}
