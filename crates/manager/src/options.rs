@@ -114,12 +114,17 @@ pub enum Clones {
     Named(Name),
     /// This many, with names made up for them.
     Count(u32),
+    /// One for each of these names.
+    Each(Vec<Name>),
 }
 
 impl Clones {
     pub(crate) fn names(self, stem: &Name) -> Result<Vec<Name>> {
         match self {
             Self::Named(name) => Ok(vec![name]),
+            Self::Each(names) => {
+                within("the number of clones", names.len() as u64, 1..=4096).map(|_| names)
+            }
             Self::Count(count) => {
                 within("the number of clones", count.into(), 1..=4096)?;
                 Ok((0..count).map(|_| Name::generate(stem.as_str())).collect())

@@ -251,7 +251,9 @@ impl Ramet {
         Ok(Process::new(remote.connect(&Service::Exec(Box::new(command)))?, timeout))
     }
 
-    fn request(&self, vm: &Name, service: &Service) -> Result<UnixStream> {
+    /// A raw stream to the agent that has carried `service`, for callers that bring their own I/O.
+    /// What comes back is the guest's word: bound its size, and the wait for it.
+    pub fn request(&self, vm: &Name, service: &Service) -> Result<UnixStream> {
         let stream = self.host().connect(vm.clone(), Target::Agent)?;
         wire::send(&stream, service).cannot(format_args!("reach the agent of {vm}"))?;
         Ok(stream)

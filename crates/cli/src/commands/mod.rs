@@ -6,6 +6,7 @@ mod demo;
 mod host;
 mod image;
 mod run;
+mod serve;
 mod snapshot;
 mod survey;
 
@@ -105,6 +106,8 @@ pub enum Command {
         #[arg(long)]
         dry_run: bool,
     },
+    /// Serve sandboxes over HTTP, to E2B's SDKs
+    Serve(Box<serve::Serve>),
     /// Choose and manage where VMs run
     #[command(subcommand)]
     Host(host::Command),
@@ -148,6 +151,7 @@ impl Command {
                     }))
                 });
             }
+            Self::Serve(serve) => serve.run(config()?),
             Self::Demo => demo::run(config()?),
             Self::Doctor(format) => survey::doctor(&ramet()?, format),
             Self::Cp(cp) => cp.run(&ramet()?),

@@ -11,6 +11,7 @@ mod network;
 mod registry;
 #[path = "../common/rewinding.rs"]
 mod rewinding;
+mod serve;
 mod sharing;
 mod storage;
 mod terminal;

@@ -1,0 +1,43 @@
+"""What the suites share. `serve.rs` starts the server, and runs each of them."""
+
+import os
+import time
+import unittest
+
+import httpx
+from e2b import Sandbox
+
+URL = os.environ["E2B_API_URL"]
+KEY = {"X-API-Key": os.environ["E2B_API_KEY"]}
+http = httpx.Client(base_url=URL, timeout=120)
+
+
+def eventually(happened):
+    """The limit only ends a hang."""
+    deadline = time.monotonic() + 120
+    while not (outcome := happened()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+    return outcome
+
+
+def sh(sandbox, script, **options):
+    return sandbox.commands.run(script, **options).stdout.strip()
+
+
+class Case(unittest.TestCase):
+    def create(self, template="warm", **options):
+        sandbox = Sandbox.create(template, **options)
+        self.addCleanup(sandbox.kill)
+        return sandbox
+
+
+class Shared(Case):
+    """One sandbox for all of a suite's tests."""
+
+    options = {}
+
+    @classmethod
+    def setUpClass(cls):
+        cls.sandbox = Sandbox.create("warm", timeout=1200, **cls.options)
+        cls.addClassCleanup(cls.sandbox.kill)

@@ -1,0 +1,168 @@
+//! `ramet serve`, through the real `e2b` package, and the examples. The SDK's side is in `sdk/`.
+
+#[expect(dead_code, reason = "its `main` would open the user's own home")]
+#[path = "../../../../examples/rewind_loop.rs"]
+mod rewind_loop;
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::sync::{Mutex, MutexGuard};
+
+use serde_json::Value;
+
+use crate::common::{BINARY, Home, eventually, scratch, stdout};
+use crate::warm;
+
+const HERE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/linux/sdk");
+const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples");
+
+/// A home has one server at a time.
+fn turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+}
+
+/// Dropping it is `kill -9`.
+struct Server {
+    child: Child,
+    variables: Vec<(String, String)>,
+    log: tempfile::NamedTempFile,
+}
+
+impl Server {
+    fn start(_turn: &MutexGuard<()>, flags: &str) -> Self {
+        let line = format!("serve --listen 127.0.0.1:0 --template warm={} {flags}", warm());
+        let log = tempfile::NamedTempFile::new_in(scratch()).unwrap();
+        let mut command = Home::linux().command(&line);
+        let child = command.stdout(Stdio::piped()).stderr(log.reopen().unwrap()).spawn().unwrap();
+        let mut server = Self { child, variables: Vec::new(), log };
+        for line in BufReader::new(server.child.stdout.take().unwrap()).lines().take(3) {
+            let line = line.unwrap();
+            let (name, value) = line.strip_prefix("export ").unwrap().split_once('=').unwrap();
+            server.variables.push((name.into(), value.into()));
+        }
+        assert_eq!(server.variables.len(), 3, "{}", server.log());
+        server
+    }
+
+    fn log(&self) -> String {
+        std::fs::read_to_string(&self.log).unwrap()
+    }
+
+    fn python(&self) -> Command {
+        let python = scratch().with_file_name("python/bin/python");
+        assert!(python.exists(), "{} is missing; run `.ci/setup test`", python.display());
+        let mut command = Command::new(python);
+        // With no proxy or E2B setting of the user's, the SDK can reach only this server.
+        command.env_clear().envs(self.variables.clone()).env("E2B_DOMAIN", "localhost");
+        command.current_dir(HERE).arg("-B");
+        command
+    }
+
+    #[track_caller]
+    fn passes(&self, tests: &str) {
+        stdout(self.python().args(["-m", "unittest", tests]));
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        _ = self.child.kill();
+        _ = self.child.wait();
+    }
+}
+
+macro_rules! suites {
+    ($($name:ident: $module:literal $flags:literal,)*) => {$(
+        #[test]
+        fn $name() {
+            let turn = turn();
+            Server::start(&turn, $flags).passes($module);
+        }
+    )*};
+}
+
+suites! {
+    the_sdk_manages_sandboxes: "sandboxes" "",
+    the_sdk_runs_commands_and_terminals: "commands" "",
+    the_sdk_reads_writes_and_watches_files: "files" "",
+    the_async_sdk_works_too: "asynchronous" "",
+    ports_carry_http_and_websockets: "ports" "",
+}
+
+#[test]
+fn keys_tokens_and_limits_hold_and_the_log_gives_none_away() {
+    let (turn, home) = (turn(), Home::linux());
+    let server = Server::start(&turn, "--max-sandboxes 2 --max-total-memory 600M --max-upload 1M");
+    let outsider = crate::warm_clone();
+    let mut guards = server.python();
+    stdout(
+        guards.env("VM", &outsider.name).env("SNAPSHOT", warm()).args(["-m", "unittest", "guards"]),
+    );
+
+    let key = home.path.join("serve/api-key");
+    assert_eq!(key.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    let log = server.log();
+    assert_eq!(log.contains("no security boundary"), home.is_emulated());
+    assert!(!log.contains("e2b_") && !log.contains("signature="), "{log}");
+    let mut events = log.lines().skip(home.is_emulated().into()).map(serde_json::from_str::<Value>);
+    assert!(events.clone().all(|event| event.is_ok()), "{log}");
+    assert!(events.any(|event| event.unwrap()["status"] == 401), "{log}");
+    home.refuses("serve --listen 127.0.0.1:0", "another `ramet serve`");
+}
+
+#[test]
+fn the_emulated_host_is_served_on_loopback_only() {
+    Home::emulated().refuses("serve --listen 0.0.0.0:0", "listen on loopback");
+}
+
+#[test]
+fn a_sandbox_reaches_what_the_operator_allowed_unless_its_client_closed_it() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port().to_string();
+    std::thread::spawn(move || listener.incoming().try_for_each(|it| it?.write_all(b"hello")));
+    let turn = turn();
+    let server = Server::start(&turn, &format!("--allow 127.0.0.1:{port}"));
+    stdout(server.python().env("PORT", port).args(["-m", "unittest", "network"]));
+}
+
+#[test]
+fn after_kill_9_a_new_server_adopts_sandboxes_and_keeps_their_deadlines() {
+    let (turn, home) = (turn(), Home::linux());
+    let first = Server::start(&turn, "");
+    let state = stdout(first.python().args(["restart.py", "before"]));
+    let key = first.variables[2].clone();
+    drop(first);
+    let ids: Value = serde_json::from_str(&state).unwrap();
+    let vm = |which: &str| format!("e2b-{}", ids[which].as_str().unwrap());
+    home.ok(&format!("rm -f {}", vm("lost")));
+
+    let second = Server::start(&turn, "");
+    assert_eq!(second.variables[2], key);
+    stdout(second.python().args(["restart.py", "after", &state]));
+    eventually("the short one times out", || !home.names("ls").contains(&vm("short")));
+}
+
+#[test]
+fn the_code_sandbox_example_contains_each_snippet() {
+    let turn = turn();
+    let server = Server::start(&turn, "");
+    let said = stdout(server.python().arg(Path::new(EXAMPLES).join("code_sandbox.py")));
+    assert_eq!(said, "ok: 42\nok: gone\nok: 42\nfailed (3): no such luck\ntimed out");
+}
+
+#[test]
+fn the_fan_out_example_runs_each_test_in_a_clean_clone() {
+    let (ramet, folder) = (Home::linux().command(""), Path::new(BINARY).parent().unwrap());
+    let mut script = Command::new(Path::new(EXAMPLES).join("fan_out.sh"));
+    script.envs(ramet.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    script.env("PATH", format!("{}:{}", folder.display(), std::env::var("PATH").unwrap()));
+    assert_eq!(stdout(&mut script), "ok insert\nok delete\nok count\nok drop");
+}
+
+#[test]
+fn the_rewind_example_learns_the_rewarded_action() {
+    assert_eq!(rewind_loop::train(&Home::linux().api(), 6).unwrap(), "sort -u");
+}

@@ -1,0 +1,85 @@
+//! Reads requests: bounded in size, and refused in the API's own form of error.
+
+use std::collections::BTreeMap;
+
+use axum::extract::{FromRequest, FromRequestParts, Request};
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, header};
+use axum::response::{IntoResponse, Response};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{Error, Result};
+
+/// Room for a command line as long as Linux takes.
+pub const MAX_JSON: usize = 2 << 20;
+
+pub struct Json<T>(pub T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
+    type Rejection = Error;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self> {
+        let bytes = axum::body::to_bytes(request.into_body(), MAX_JSON).await;
+        parse(&bytes.map_err(|_| over_limit())?).map(Self)
+    }
+}
+
+impl<T: Serialize> IntoResponse for Json<T> {
+    fn into_response(self) -> Response {
+        let text = serde_json::to_string(&self.0).expect("answers are plain data");
+        ([(header::CONTENT_TYPE, "application/json")], text).into_response()
+    }
+}
+
+pub fn over_limit() -> Error {
+    Error::too_large("a message may hold up to 2 MiB; send more as a file, or in parts")
+}
+
+pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    serde_json::from_slice(if bytes.is_empty() { b"{}" } else { bytes }).map_err(Error::invalid)
+}
+
+pub struct Query<T>(pub T);
+
+impl<T: DeserializeOwned> Query<T> {
+    pub fn of(uri: &axum::http::Uri) -> Result<T> {
+        serde_urlencoded::from_str(uri.query().unwrap_or_default())
+            .map_err(|why| Error::invalid(format_args!("the query is wrong: {why}")))
+    }
+}
+
+impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        Self::of(&parts.uri).map(Self)
+    }
+}
+
+pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name)?.to_str().ok()
+}
+
+/// Flattened into a request, it refuses by name every other field that asks for something.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(try_from = "BTreeMap<String, Value>")]
+pub struct NothingElse;
+
+impl TryFrom<BTreeMap<String, Value>> for NothingElse {
+    type Error = Error;
+
+    fn try_from(fields: BTreeMap<String, Value>) -> Result<Self> {
+        let asks = |value: &Value| match value {
+            Value::Null => false,
+            Value::Array(items) => !items.is_empty(),
+            Value::Object(fields) => !fields.is_empty(),
+            _ => true,
+        };
+        match fields.iter().find(|(_, value)| asks(value)) {
+            Some((name, _)) => Err(Error::unsupported(format_args!("`{name}`; leave it out"))),
+            None => Ok(Self),
+        }
+    }
+}
