@@ -110,13 +110,14 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def first_results(kind: Callable[[], Client], count: int) -> float:
+def first_results(kind: Callable[[], Client], count: int, command: bool = True) -> float:
     """From nothing to `count` sandboxes that have each answered a command."""
     made: list[Client] = []
 
     def one(_: int) -> None:
         made.append(client := kind())
-        client.echo()
+        if command:
+            client.echo()
 
     with ThreadPoolExecutor(count) as pool:
         try:
@@ -153,6 +154,7 @@ def main() -> None:
     starts: dict[str, Callable[[int], float]] = {
         "SDK": lambda count: first_results(Sdk, count),
         "plain HTTP": lambda count: first_results(Http, count),
+        "plain HTTP, create alone": lambda count: first_results(Http, count, command=False),
         "`ramet run`": lambda count: runs(options.ramet, count),
     }
     with server(options.ramet, options.crowd):
