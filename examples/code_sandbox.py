@@ -24,7 +24,7 @@ def prepare(template: str) -> str:
     """Slow set-up goes here. It happens once, however many snippets follow."""
     with Sandbox.create(template) as sandbox:
         sandbox.files.write("numbers", "12\n30\n")
-        return sandbox.create_snapshot().snapshot_id
+        return str(sandbox.create_snapshot().snapshot_id)
 
 
 def run(snapshot: str, interpreter: str, code: str) -> str:
