@@ -58,15 +58,17 @@ fn a_guest_reaches_only_what_its_own_policy_allows() {
 #[test]
 fn long_streams_and_datagrams_cross_unchanged() {
     let ((listener, port), datagrams) = (listener(), UdpSocket::bind("127.0.0.1:0").unwrap());
-    std::thread::spawn(move || {
-        let (stream, _) = listener.accept().unwrap();
-        std::io::copy(&mut &stream, &mut &stream)
+    let mut data = vec![0; scaled(1 << 20, 100 << 20)];
+    fastrand::Rng::with_seed(1).fill(&mut data);
+    let server = std::thread::spawn(move || {
+        let (mut stream, mut back) = (listener.accept().unwrap().0, Vec::new());
+        stream.write_all(&data).and_then(|()| stream.shutdown(Shutdown::Write)).unwrap();
+        stream.read_to_end(&mut back).unwrap();
+        back == data
     });
     let vm = clone_with("--allow 127.0.0.1");
-    let size = scaled("3000000", "100000000");
-    vm.sh(&format!(
-        "head -c {size} /dev/urandom > /data; nc 10.0.2.2 {port} < /data | cmp - /data"
-    ));
+    vm.sh(&format!("nc 10.0.2.2 {port} -e sh -c 'dd bs=1M of=/data; dd bs=1M if=/data'"));
+    assert!(server.join().unwrap());
 
     // TFTP is the one BusyBox client that shows what a datagram held. The answer is an error with a text.
     let udp = datagrams.local_addr().unwrap().port();
