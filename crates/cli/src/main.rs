@@ -35,7 +35,8 @@ fn main() -> ExitCode {
 
 fn open(mut config: Config) -> anyhow::Result<Ramet> {
     #[expect(unsafe_code, reason = "a promise to the library, and a hint to the allocator")]
-    // SAFETY: every command starts its VMs before it starts a thread that outlives a step.
+    // SAFETY: every command restores its VMs outside any step that shows progress, and before it
+    // starts a thread of its own.
     unsafe {
         config.allow_fork();
         // Our threads, and a VMM's, allocate too little to repay mapping an arena each.

@@ -19,6 +19,7 @@ pub fn play() -> Option<Result<u8>> {
         "__service" => config().map_err(Into::into).and_then(|mut config| {
             // SAFETY: the service starts a thread only once its VM runs.
             unsafe { config.allow_fork() };
+            config.binary = std::env::current_exe()?;
             Ok(roles::serve(config)?)
         }),
         "__network" => roles::serve_network().map_err(Into::into),

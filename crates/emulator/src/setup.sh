@@ -1,3 +1,4 @@
+# shellcheck shell=sh
 # Makes a diskless guest into the emulated host. $1 is the number of CPUs.
 set -e
 

@@ -1,6 +1,6 @@
 //! Sweeps up after commands that were killed.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Local;
 use super::cgroup::{Leaf, Parent};
@@ -54,7 +54,7 @@ impl Local {
 
     fn sweep_vm(&self, name: &Name, sweep: &mut Sweep) -> Result<()> {
         let Ok(folder) = open_folder(&self.config.home, name) else { return Ok(()) };
-        if !folder.try_lock().cannot("lock a VM")? {
+        if !is_abandoned(&folder) {
             return Ok(());
         }
         let recovery = match Seen::peek(&self.config.home, name)? {
@@ -87,7 +87,7 @@ impl Local {
             names_in(&tmp).cannot("list temporary folders")?.iter().map(|name| tmp.join(name))
         {
             let folder = found(Folder::open(path.clone())).cannot("open a temporary folder")?;
-            if let Some(_held) = folder.filter(|folder| folder.try_lock().unwrap_or(false)) {
+            if let Some(_held) = folder.filter(is_abandoned) {
                 let remove = || {
                     found(std::fs::remove_dir_all(&path))
                         .map(drop)
@@ -127,4 +127,17 @@ impl Local {
         }
         Ok(())
     }
+}
+
+/// Takes the lock if its owner has died. A VMM that was forked just before shares the lock until it
+/// has had a moment to close what it inherited, so a lock that is held gets a second chance.
+fn is_abandoned(folder: &Folder) -> bool {
+    let deadline = Instant::now() + Duration::from_secs(2);
+    while folder.path.exists() && Instant::now() < deadline {
+        if folder.try_lock().unwrap_or(false) {
+            return true;
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    false
 }

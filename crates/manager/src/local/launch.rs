@@ -98,7 +98,7 @@ impl Local {
         watch.lap("cgroup");
         failpoint("provisioned");
 
-        let lifeline = spawn::spawn(&self.config, entrance)?;
+        let lifeline = spawn::spawn(&self.config, entrance, booting)?;
         failpoint("spawned");
         let launch = self.describe(&vm, start, source.unwrap_or(&vm.folder))?;
         link::send(&lifeline, &launch).map_err(|error| vm.vmm().lost(&error))?;

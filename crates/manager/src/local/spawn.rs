@@ -37,11 +37,12 @@ pub fn forbid_fork() {
 /// The answer is zero, or an `errno`.
 type Order = (Entrance, Fd);
 
-/// Returns the VMM's lifeline.
-pub fn spawn(config: &Config, entrance: Entrance) -> Result<UnixStream> {
+/// Returns the VMM's lifeline. A boot gains nothing from a fork, and its caller may have a thread
+/// that is showing progress.
+pub fn spawn(config: &Config, entrance: Entrance, booting: bool) -> Result<UnixStream> {
     let (lifeline, theirs) = UnixStream::pair().cannot("make a socket")?;
     let order = (entrance, Fd::new(theirs));
-    let fork = config.may_fork && !FORK_FORBIDDEN.load(Ordering::Relaxed);
+    let fork = config.may_fork && !booting && !FORK_FORBIDDEN.load(Ordering::Relaxed);
     // SAFETY: `Config::allow_fork` is the promise.
     let direct = if fork { unsafe { carry_out(&order) } } else { through_exec(config, &order) };
     match direct {
