@@ -1,4 +1,4 @@
-# shellcheck shell=sh
+# shellcheck shell=bash
 # Makes a diskless guest into the emulated host. $1 is the number of CPUs.
 set -e
 
