@@ -255,7 +255,10 @@ impl Ramet {
     /// What comes back is the guest's word: bound its size, and the wait for it.
     pub fn request(&self, vm: &Name, service: &Service) -> Result<UnixStream> {
         let stream = self.host().connect(vm.clone(), Target::Agent)?;
-        wire::send(&stream, service).cannot(format_args!("reach the agent of {vm}"))?;
+        let wait = |patience| stream.set_write_timeout(patience);
+        let sent =
+            wait(Some(crate::process::AGENT_PATIENCE)).and_then(|()| wire::send(&stream, service));
+        sent.and_then(|()| wait(None)).cannot(format_args!("reach the agent of {vm}"))?;
         Ok(stream)
     }
 

@@ -25,7 +25,7 @@ impl Ramet {
         let name = image.product((self.stock()?.id(), hardware));
         self.build_once(
             &name,
-            |name| self.host().has_snapshot(name),
+            |name| self.host().can_restore(name),
             || {
                 let new = self.linux_vm(Name::generate("template"), image, shape, None)?;
                 let _step = self.progress().step("booting the template");

@@ -39,9 +39,10 @@ struct Kick {
 impl KvmVcpu {
     pub(super) fn new(fd: VcpuFd, ram: Arc<Ram>, xsave_size: usize) -> Self {
         static HANDLER: Once = Once::new();
-        // SAFETY: the handler makes one store, through a thread-local that needs no set-up.
-        HANDLER
-            .call_once(|| _ = unsafe { libc::signal(KICK_SIGNAL, on_kick as *const () as usize) });
+        HANDLER.call_once(|| {
+            // SAFETY: the handler makes one store, through a thread-local that needs no set-up.
+            unsafe { libc::signal(KICK_SIGNAL, on_kick as *const () as usize) };
+        });
         Self { fd, xsave_size, kick: Arc::default(), ram }
     }
 

@@ -44,6 +44,7 @@ macro_rules! calls {
     ) => {
         #[derive(Serialize, Deserialize)]
         #[expect(non_camel_case_types, reason = "named after the methods")]
+        #[expect(clippy::large_enum_variant, reason = "there is one at a time, and it is boxed")]
         enum Call {
             $($plain($($pt),*),)*
             $($up($($ut),*),)*
@@ -105,6 +106,7 @@ calls! {
         boots_stock_kernel(name: Name) -> bool;
         list_snapshots() -> Vec<SnapshotInfo>;
         has_snapshot(name: Name) -> bool;
+        can_restore(name: Name) -> bool;
         inspect_snapshot(name: Name) -> SnapshotInfo;
         verify_snapshot(name: Name) -> ();
         remove_snapshot(name: Name) -> ();

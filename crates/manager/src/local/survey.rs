@@ -32,6 +32,14 @@ impl Local {
         Ok(self.snapshots.contains(&name))
     }
 
+    /// False too for a snapshot that is damaged, or that this host's CPU cannot run any more.
+    pub fn can_restore(&self, name: Name) -> Result<bool> {
+        let Ok((folder, state)) = self.snapshots.open(&name) else { return Ok(false) };
+        let here = &self.facts()?.platform;
+        Ok(Snapshot::new(&folder, state)
+            .is_ok_and(|snapshot| snapshot.manifest.check_runs_on(here).is_ok()))
+    }
+
     pub fn inspect_snapshot(&self, name: Name) -> Result<SnapshotInfo> {
         let (folder, state) = self.snapshots.open(&name)?;
         Ok(Snapshot::new(&folder, state)?.info(&name))
