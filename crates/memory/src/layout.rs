@@ -25,6 +25,8 @@ pub enum LayoutError {
     Capacity,
     #[error("shared or huge-page memory cannot be mergeable")]
     Unmergeable,
+    #[error("this CPU has {0} physical address bits, which do not reach that much memory")]
+    Reach(u8),
     #[error(
         "cannot restore with {} of memory: this snapshot takes {} to {} in steps of 128 MiB \
          (--max-memory at boot sets the top)",
@@ -158,6 +160,17 @@ impl Layout {
         })
     }
 
+    /// Whether a CPU with this many physical address bits reaches all that RAM can grow to.
+    pub fn check_reach(&self, bits: u8) -> Result<(), LayoutError> {
+        let ends = self.spans().into_iter().map(|span| span.addresses()).chain(self.growth_steps());
+        let last = ends.map(|range| range.end - 1).max().unwrap_or(0);
+        if last.checked_shr(bits.into()).unwrap_or(0) == 0 {
+            Ok(())
+        } else {
+            Err(LayoutError::Reach(bits))
+        }
+    }
+
     /// The pages of each zone.
     pub fn zone_pages(&self) -> impl Iterator<Item = (&Zone, Range<u64>)> {
         self.zones.iter().scan(0, |next, zone| {
@@ -219,6 +232,13 @@ mod tests {
             let refusal = layout.grown_to(target).unwrap_err().to_string();
             assert!(refusal.contains("256 MiB to 1024 MiB"), "{refusal}");
         }
+    }
+
+    #[test]
+    fn capacity_must_be_within_the_cpus_reach() {
+        let up_to =
+            |gib: u64| Layout { capacity: gib << 30, ..Layout::plain(128 * MIB) }.check_reach(36);
+        assert_eq!([up_to(63), up_to(64)], [Ok(()), Err(LayoutError::Reach(36))]);
     }
 
     #[test]

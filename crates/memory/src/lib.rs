@@ -20,7 +20,7 @@ pub use layout::{Attributes, GROWTH_STEP, HOLE, Layout, LayoutError, Span, Zone}
 #[cfg(target_os = "linux")]
 use linux as sys;
 #[cfg(target_os = "linux")]
-pub use linux::check_userfaultfd;
+pub use linux::{check_address_space, check_userfaultfd};
 pub use page_set::PageSet;
 pub use plan::{COPY_BUDGET, Plan};
 pub use ram::{GuestMemory, Ram};

@@ -121,6 +121,21 @@ fn ondemand_loses_no_write_to_concurrent_faults_or_snapshots() {
 }
 
 #[test]
+fn a_target_that_the_host_cannot_map_is_refused_before_the_old_vm_is_touched() {
+    let home = Home::native();
+    let snapshot = filled(&home, "--max-memory 8256M");
+    let vm = home.start_one(&format!("clone {snapshot}"));
+    let mut limited = std::process::Command::new("sh");
+    limited.args(["-c", "ulimit -v 4000000; exec \"$0\" \"$@\"", crate::common::BINARY]);
+    limited.args(["restore", &vm.name, &snapshot, "--memory", "8256M"]);
+    crate::common::refusal(
+        limited.env("RAMET_HOME", &home.path).env("RAMET_HOST", "native"),
+        "address space",
+    );
+    vm.console();
+}
+
+#[test]
 fn added_memory_is_zero_and_private_and_survives_every_operation() {
     let home = Home::native();
     let snapshot = filled(&home, "--max-memory 4160M");

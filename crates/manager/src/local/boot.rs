@@ -56,6 +56,7 @@ impl Local {
         throwaway: bool,
     ) -> Result<(Vm, UnixStream)> {
         let watch = Stopwatch::start();
+        spec.layout.check_reach(self.facts()?.platform.address_bits).map_err(Error::invalid)?;
         let start = self.boot_files(&spec.boot)?;
         let mut record =
             self.new_record(spec, self.facts()?.platform.clone(), grants, throwaway)?;

@@ -156,6 +156,7 @@ impl Local {
         source.stamp(&mut record);
         self.regrant(&mut record, source.options.grants.clone())?;
         self.check_grants(&record)?;
+        ramet_memory::check_address_space(&source.layout).map_err(Error::failed)?;
         snapshot.verify(false)?;
         let start = source.start()?;
         source.link_into(&vm)?;

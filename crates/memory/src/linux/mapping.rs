@@ -175,6 +175,11 @@ impl Mapping {
     }
 }
 
+/// Whether the host would let a process map this much, under its limits and its overcommit policy.
+pub fn check_address_space(layout: &Layout) -> Result<()> {
+    Mapping::reserve(layout.pages(), layout.attributes.reserve).map(drop)
+}
+
 fn commit(reserve: bool) -> MapFlags {
     if reserve { MapFlags::empty() } else { MapFlags::NORESERVE }
 }

@@ -9,4 +9,5 @@ mod userfault;
 
 pub use history::History;
 pub(crate) use mapping::Mapping;
+pub use mapping::check_address_space;
 pub use on_demand::check_userfaultfd;
