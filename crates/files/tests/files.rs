@@ -46,6 +46,8 @@ fn describe(root: &Path) -> BTreeMap<PathBuf, (Entry, u64)> {
         let mut content = Vec::new();
         std::io::copy(&mut reader, &mut content).unwrap();
         entry.mtime.tv_sec = entry.mtime.tv_sec.min(1_000_000);
+        // umoci sets them in a different order each time.
+        entry.xattrs.sort();
         tree.insert(
             entry.path.clone(),
             (entry, BuildHasherDefault::<DefaultHasher>::default().hash_one(content)),

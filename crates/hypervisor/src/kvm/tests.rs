@@ -44,12 +44,13 @@ fn save_restore_save_gives_equal_state_and_one_tsc_offset() {
 
 #[test]
 fn an_msr_that_the_host_refuses_fails_the_restore() {
-    const PAT: u32 = 0x277;
+    const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
     let mut saved = save(&mut vm(None));
     let (model, mut state): (Model, Saved) = (saved.get().unwrap(), saved.get().unwrap());
-    state.vcpus[1].msrs[model.msrs.iter().position(|index| *index == PAT).unwrap()] = u64::MAX;
+    state.vcpus[1].msrs[model.msrs.iter().position(|index| *index == MTRR_DEFAULT_TYPE).unwrap()] =
+        u64::MAX;
     saved.put(&state);
-    assert!(restore(&saved).unwrap_err().to_string().contains("refuses MSR 0x277"));
+    assert!(restore(&saved).unwrap_err().to_string().contains("refuses MSR 0x2ff"));
 }
 
 #[test]
