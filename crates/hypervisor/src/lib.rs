@@ -76,6 +76,9 @@ pub trait Vcpu: Send + 'static {
     /// Sets up the PVH entry state: flat 32-bit protected mode, with `ebx` at the start info.
     fn enter_pvh(&mut self, entry: u32, start_info: u32) -> Result<()>;
 
+    /// Does ahead of time what the first [`Self::run`] on this thread would, and runs no guest code.
+    fn adopt_thread(&mut self) {}
+
     /// Runs the guest until it stops or is kicked. Always call it from the same thread.
     /// On return no access is half done, so the state can be saved.
     fn run(&mut self, bus: &dyn Bus) -> Result<Exit>;

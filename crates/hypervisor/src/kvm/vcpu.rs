@@ -58,15 +58,6 @@ impl KvmVcpu {
         self.fd.set_sregs(&special).map_err(refused("flush the TLB"))
     }
 
-    /// The first `KVM_RUN` starts a kernel thread, and fails with ENOMEM if a signal arrives
-    /// meanwhile. So it is made without entering the guest, before any kick can be sent.
-    fn adopt_thread(&mut self) {
-        self.fd.set_kvm_immediate_exit(1);
-        _ = self.fd.run();
-        // SAFETY: the call has no arguments, and cannot fail.
-        self.kick.thread.store(unsafe { libc::gettid() }, SeqCst);
-    }
-
     fn run_until_stopped(&mut self, bus: &dyn Bus) -> Result<Exit> {
         loop {
             match self.fd.run() {
@@ -125,6 +116,15 @@ impl Vcpu for KvmVcpu {
             kvm_regs { rip: entry.into(), rbx: start_info.into(), rflags: 2, ..Default::default() };
         self.fd.set_regs(&registers).map_err(refused("set the registers"))?;
         msr::set_up_for_boot(&self.fd)
+    }
+
+    /// The first `KVM_RUN` starts a kernel thread, and fails with ENOMEM if a signal arrives
+    /// meanwhile. So it is made without entering the guest, before any kick can be sent.
+    fn adopt_thread(&mut self) {
+        self.fd.set_kvm_immediate_exit(1);
+        _ = self.fd.run();
+        // SAFETY: the call has no arguments, and cannot fail.
+        self.kick.thread.store(unsafe { libc::gettid() }, SeqCst);
     }
 
     fn run(&mut self, bus: &dyn Bus) -> Result<Exit> {

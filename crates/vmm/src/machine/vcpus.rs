@@ -69,6 +69,7 @@ impl<V> Vcpus<V> {
 
 impl<V: Vcpu> Shared<V> {
     fn run(&self, index: usize, board: &Board) {
+        lock(&self.vcpus[index]).adopt_thread();
         let waiting = |order: &mut Order| *order == Order::Wait;
         while *self.changed.wait_while(lock(&self.order), waiting).expect("no holder panics")
             == Order::Run

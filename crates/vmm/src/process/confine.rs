@@ -48,19 +48,18 @@ const NETWORK_CALLS: &[i64] = {
 
 type Rules = BTreeMap<i64, Vec<SeccompRule>>;
 
-/// The type and number of each ioctl. The bits above them are its size and direction.
+/// The type and number of ioctls, and how many follow in a row. The kernel compiles the filter on
+/// a clone's clock, so an aligned run is one rule.
 #[rustfmt::skip]
-const IOCTLS: &[u16] = &[
-    0xae80, // KVM_RUN
-    0xaea5, // KVM_SIGNAL_MSI, KVM_SET_XSAVE
-    0xae46, // KVM_SET_USER_MEMORY_REGION
-    0xae7b, 0xae7c, 0xaead, // the clock
-    0xae81, 0xae82, 0xae83, 0xae84, 0xaea1, 0xaea2, // registers
-    0xae88, 0xae89, 0xaee1, 0xaee2, // MSRs, and the TSC's offset
-    0xae8e, 0xae8f, 0xae98, 0xae99, 0xae9f, 0xaea0, // the APIC, the run state and events
-    0xaea4, 0xaea6, 0xaea7, 0xaecf, // the FPU
-    0xaa00, 0xaa02, 0xaa03, 0xaa04, // userfaultfd
-    0x6610, // PAGEMAP_SCAN
+const IOCTLS: &[(u16, u16)] = &[
+    (0xae80, 4), (0xae84, 1), (0xaea2, 1), // KVM_RUN, and registers
+    (0xaea4, 4), (0xaecf, 1), // the FPU, and KVM_SIGNAL_MSI
+    (0xae88, 2), (0xaee1, 1), (0xaee2, 1), // MSRs, and the TSC's offset
+    (0xae8e, 2), (0xae98, 2), (0xae9f, 1), (0xaea0, 2), // the APIC, the run state and events
+    (0xae7b, 1), (0xae7c, 1), (0xaead, 1), // the clock
+    (0xae46, 1), // KVM_SET_USER_MEMORY_REGION
+    (0xaa00, 1), (0xaa02, 2), (0xaa04, 1), // userfaultfd
+    (0x6610, 1), // PAGEMAP_SCAN
 ];
 
 /// Returns whether the kernel has Landlock. `any` is any open descriptor.
@@ -115,7 +114,9 @@ fn drop_rights_and(network: BitFlags<AccessNet>, any: impl AsFd) -> io::Result<b
 /// finds this process to kill it.
 pub fn filter_calls(status: RawFd) -> io::Result<()> {
     let rules = || {
-        let ioctls = IOCTLS.iter().map(|number| only(1, MaskedEq(0xffff), (*number).into()));
+        let ioctls = IOCTLS
+            .iter()
+            .map(|(first, count)| only(1, MaskedEq(count.wrapping_neg().into()), (*first).into()));
         let mut rules = common_rules()?;
         rules.extend([
             (libc::SYS_ioctl, ioctls.collect::<Result<_, _>>()?),
