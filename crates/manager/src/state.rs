@@ -30,6 +30,8 @@ pub enum State {
     Restoring,
     /// A restore died midway. Only another restore, or removal, clears this.
     Quarantined,
+    /// Being removed.
+    Removing,
 }
 
 impl std::fmt::Display for State {
@@ -68,7 +70,12 @@ impl State {
     pub(crate) fn is_passing(self) -> bool {
         matches!(
             self,
-            Self::Creating | Self::Hibernating | Self::Waking | Self::Starting | Self::Restoring
+            Self::Creating
+                | Self::Hibernating
+                | Self::Waking
+                | Self::Starting
+                | Self::Restoring
+                | Self::Removing
         )
     }
 
@@ -94,7 +101,7 @@ impl State {
     /// Where a VM ends up if the command that holds it in this state fails or dies.
     pub(crate) fn recovery(self, throwaway: bool, vmm_lives: bool) -> Option<Recovery> {
         Some(match (self, vmm_lives) {
-            (Self::Creating, _) => Recovery::Reclaim,
+            (Self::Creating | Self::Removing, _) => Recovery::Reclaim,
             (Self::Running | Self::Paused, true) => return None,
             (Self::Hibernating, true) => Recovery::Resume,
             _ if throwaway => Recovery::Reclaim,
@@ -114,7 +121,7 @@ mod tests {
     use super::State::*;
     use super::*;
 
-    const ALL: [State; 10] = [
+    const ALL: [State; 11] = [
         Creating,
         Running,
         Paused,
@@ -125,6 +132,7 @@ mod tests {
         Starting,
         Restoring,
         Quarantined,
+        Removing,
     ];
 
     #[test]
@@ -133,7 +141,9 @@ mod tests {
             match state.recovery(false, lives) {
                 Some(Recovery::Settle(next)) => assert_eq!(next.recovery(false, false), None),
                 Some(Recovery::Resume) => assert!(lives),
-                Some(Recovery::Reclaim) => assert_eq!(state, Creating, "it would lose a disk"),
+                Some(Recovery::Reclaim) => {
+                    assert!(matches!(state, Creating | Removing), "it would lose a disk")
+                }
                 None => assert_eq!(state.is_live(), lives, "{state}"),
             }
         }

@@ -50,8 +50,11 @@ impl Local {
 
     pub fn remove(&self, name: Name, force: bool) -> Result<()> {
         if force {
-            // This also frees the lock from a command that is waiting for the guest.
-            Vmm(&open_folder(&self.config.home, &name)?).kill()?;
+            let folder = open_folder(&self.config.home, &name)?;
+            // The holder of the lock may be waiting for the guest.
+            if !folder.try_lock().cannot("lock a VM")? {
+                Vmm(&folder).kill()?;
+            }
         }
         let mut vm = match self.lock(&name) {
             Err(gone) if force && gone.kind() == ErrorKind::NotFound => return Ok(()),
@@ -64,6 +67,8 @@ impl Local {
                 format_args!("VM {name} is {}; {advice}", vm.record.state),
             ));
         }
+        // A full disk must not stop a removal.
+        _ = vm.enter(State::Removing);
         vm.destroy()
     }
 
