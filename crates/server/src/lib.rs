@@ -24,6 +24,8 @@ use axum::serve::ListenerExt;
 pub use error::{Error, Result};
 use fleet::Fleet;
 pub use fleet::Listed;
+#[doc(hidden)] // For the fuzzer.
+pub use inside::Incoming;
 use ramet_manager::{Grants, HostKind, Ramet};
 
 /// What the operator allows.

@@ -14,6 +14,7 @@ use axum::http::request::Parts;
 use axum::routing::{get, post};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+pub use connect::Incoming;
 pub use files::usage;
 use tower_http::decompression::RequestDecompressionLayer;
 pub use transfer::Signed;
