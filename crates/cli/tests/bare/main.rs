@@ -13,6 +13,7 @@ mod modes;
 #[path = "../common/rewinding.rs"]
 mod rewinding;
 mod snapshots;
+mod stored;
 
 use std::path::PathBuf;
 
