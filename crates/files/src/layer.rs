@@ -1,8 +1,7 @@
 //! Applies an OCI layer to a root folder. It needs root, and a tree that nothing else is changing.
 
-use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, DirBuilder, Permissions};
+use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, BufReader, ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, lchown};
@@ -13,27 +12,34 @@ use rustix::io::Errno;
 
 use crate::entry::{Entry, Kind};
 use crate::reader::Reader;
+use crate::written::Written;
 use crate::{about, invalid, node};
 
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &str = ".wh..wh..opq";
 const MAX_SYMLINKS: usize = 255;
+/// A journal pins the blocks that it has yet to commit, and a small machine has room for only so many.
+const ENTRIES_PER_COMMIT: u64 = 4096;
 
 /// Applies the uncompressed layer `input` on top of `root`. Links resolve as if `root` were `/`.
 pub fn apply_layer(input: impl Read, root: &Path) -> io::Result<()> {
     let mut reader = Reader::new(BufReader::with_capacity(node::BUFFER, input));
     let mut layer =
-        Layer { root, written: HashSet::new(), parent: None, buffer: vec![0; node::BUFFER] };
-    while let Some(entry) = reader.next_entry()? {
+        Layer { root, written: Written::default(), parent: None, buffer: vec![0; node::BUFFER] };
+    for count in 1u64.. {
+        let Some(entry) = reader.next_entry()? else { break };
         layer.apply(&entry, &mut reader).map_err(about(&entry.path))?;
+        if count.is_multiple_of(ENTRIES_PER_COMMIT) {
+            File::open(root)?.sync_all()?;
+        }
     }
     layer.leave_parent()
 }
 
 struct Layer<'a> {
     root: &'a Path,
-    /// What this layer made, and the folders above that. Whiteouts hide only what lower layers made.
-    written: HashSet<PathBuf>,
+    /// Whiteouts hide only what lower layers made.
+    written: Written,
     parent: Option<Parent>,
     buffer: Vec<u8>,
 }
@@ -47,7 +53,7 @@ struct Parent {
 }
 
 impl Layer<'_> {
-    fn apply(&mut self, entry: &Entry, content: &mut impl Read) -> io::Result<()> {
+    fn apply(&mut self, entry: &Entry, content: &mut Reader<impl Read>) -> io::Result<()> {
         let spelled = clean(&entry.path);
         let (Some(parent), Some(name)) = (spelled.parent(), spelled.file_name()) else {
             if entry.kind != Kind::Folder {
@@ -82,15 +88,16 @@ impl Layer<'_> {
         if !matches!(entry.kind, Kind::HardLink(_)) {
             set_metadata(&path, entry, merged)?;
         }
-        for made in path.ancestors() {
-            if !self.written.insert(made.to_owned()) {
-                break;
-            }
-        }
+        self.written.add(&path, entry.kind == Kind::Folder && !merged);
         Ok(())
     }
 
-    fn create(&mut self, path: &Path, entry: &Entry, content: &mut impl Read) -> io::Result<()> {
+    fn create(
+        &mut self,
+        path: &Path,
+        entry: &Entry,
+        content: &mut Reader<impl Read>,
+    ) -> io::Result<()> {
         let Kind::HardLink(target) = &entry.kind else {
             return node::create(CWD, path, &entry.kind, content, &mut self.buffer).map(drop);
         };
@@ -113,7 +120,9 @@ impl Layer<'_> {
         self.leave_parent()?;
         let resolved = resolve(self.root, spelled)?;
         if create && !resolved.is_dir() {
+            let missing = resolved.ancestors().take_while(|folder| !folder.exists()).last();
             DirBuilder::new().recursive(true).mode(0o755).create(&resolved)?;
+            missing.into_iter().for_each(|top| self.written.add(top, true));
         }
         let mtime = resolved
             .metadata()

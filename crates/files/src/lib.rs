@@ -5,8 +5,11 @@ mod layer;
 mod node;
 mod pack;
 mod reader;
+mod records;
+mod sparse;
 mod unpack;
 mod writer;
+mod written;
 
 use std::io;
 use std::path::Path;

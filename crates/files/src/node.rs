@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -13,6 +13,7 @@ use rustix::io::Errno;
 
 use crate::entry::Kind;
 use crate::invalid;
+use crate::reader::Reader;
 
 pub(crate) const BUFFER: usize = 256 << 10;
 /// Linux's limit on an attribute's value, and on the list of a file's attributes.
@@ -23,7 +24,7 @@ pub(crate) fn create(
     folder: BorrowedFd,
     name: &Path,
     kind: &Kind,
-    content: &mut impl Read,
+    content: &mut Reader<impl Read>,
     buffer: &mut [u8],
 ) -> io::Result<Option<File>> {
     let private = Mode::RUSR | Mode::WUSR;
@@ -38,6 +39,10 @@ pub(crate) fn create(
                 private,
             )?);
             loop {
+                if let Some(end) = content.skip_hole() {
+                    file.set_len(end)?;
+                    file.seek(SeekFrom::Start(end))?;
+                }
                 match content.read(buffer)? {
                     0 => return Ok(Some(file)),
                     count => file.write_all(&buffer[..count])?,

@@ -7,34 +7,35 @@ use std::ffi::OsStr;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
-use std::str::FromStr;
 
 use rustix::fs::Timespec;
 use tar::{EntryType, Header};
 
 use crate::entry::{Entry, Kind, XATTR_PREFIX, padding};
-use crate::invalid;
+use crate::records::{Records, number};
+use crate::sparse::{self, Map};
+use crate::{about, invalid};
 
 /// For all the extension records of one entry together.
 const MAX_EXTENSIONS: u64 = 1 << 20;
 
-type Records = Vec<(Vec<u8>, Vec<u8>)>;
-
 /// Yields entries, and reads as the content of the latest one.
 pub struct Reader<R> {
     input: R,
-    content: u64,
+    /// What is left of the content, from `position` on.
+    content: Map,
+    position: u64,
     padding: u64,
 }
 
 impl<R: Read> Reader<R> {
     pub fn new(input: R) -> Self {
-        Self { input, content: 0, padding: 0 }
+        Self { input, content: Map::default(), position: 0, padding: 0 }
     }
 
     /// The next entry. At the end it drains the input, so that a source that checks itself gets to do so.
     pub fn next_entry(&mut self) -> io::Result<Option<Entry>> {
-        let mut records = Records::new();
+        let mut records = Records::default();
         let mut budget = MAX_EXTENSIONS;
         while let Some(header) = self.next_header()? {
             let key: &[u8] = match header.entry_type() {
@@ -42,8 +43,12 @@ impl<R: Read> Reader<R> {
                 EntryType::GNULongLink => b"linkpath",
                 EntryType::XHeader | EntryType::XGlobalHeader => b"",
                 _ => {
-                    let entry = decode(&header, &records)?;
+                    let mut entry = decode(&header, &records)?;
                     self.begin(entry.size());
+                    if let Kind::File { size } = &mut entry.kind {
+                        self.read_map(&header, &records).map_err(about(&entry.path))?;
+                        *size = self.content.size;
+                    }
                     return Ok(Some(entry));
                 }
             };
@@ -56,9 +61,11 @@ impl<R: Read> Reader<R> {
             self.read_to_end(&mut data)?;
             match header.entry_type() {
                 EntryType::XGlobalHeader => {}
-                EntryType::XHeader => split_records(&data, &mut records)
+                EntryType::XHeader => records
+                    .add_pax(&data)
                     .ok_or_else(|| invalid("a tar extension record is malformed"))?,
                 _ => records
+                    .0
                     .push((key.to_vec(), data.into_iter().take_while(|&byte| byte != 0).collect())),
             }
         }
@@ -66,12 +73,48 @@ impl<R: Read> Reader<R> {
         Ok(None)
     }
 
+    /// Whether the rest of the content has holes.
+    pub(crate) fn is_sparse(&self) -> bool {
+        self.content.stored() < self.content.size - self.position
+    }
+
+    /// Passes over the hole that comes next, if one does, and returns where it ends.
+    pub(crate) fn skip_hole(&mut self) -> Option<u64> {
+        let end = self.hole_end();
+        (std::mem::replace(&mut self.position, end) < end).then_some(end)
+    }
+
+    fn hole_end(&self) -> u64 {
+        self.content.extents.front().map_or(self.content.size, |extent| extent.start)
+    }
+
     fn begin(&mut self, size: u64) {
-        (self.content, self.padding) = (size, padding(size));
+        (self.content, self.position, self.padding) = (Map::dense(size), 0, padding(size));
+    }
+
+    /// If the file that has just begun is sparse, what it stores is spread out by its map.
+    fn read_map(&mut self, header: &Header, records: &Records) -> io::Result<()> {
+        let mut stored = (&mut self.input).take(self.content.size);
+        let map = if header.entry_type() == EntryType::GNUSparse {
+            Some(Map::of_gnu(header.as_gnu().ok_or_else(sparse::malformed)?, stored.get_mut())?)
+        } else {
+            Map::of_pax(records, &mut stored)?
+        };
+        match map {
+            Some(map) if map.stored() != stored.limit() => return Err(sparse::malformed()),
+            Some(map) => self.content = map,
+            None => {}
+        }
+        Ok(())
     }
 
     fn next_header(&mut self) -> io::Result<Option<Header>> {
-        io::copy(self, &mut io::sink())?;
+        while let Some(extent) = self.content.extents.front() {
+            self.position = extent.start;
+            let length = extent.end - extent.start;
+            io::copy(&mut self.by_ref().take(length), &mut io::sink())?;
+        }
+        self.position = self.content.size;
         // Some image builders stop right after the last file's content, with no padding or end mark.
         io::copy(&mut (&mut self.input).take(std::mem::take(&mut self.padding)), &mut io::sink())?;
         let mut header = Header::new_old();
@@ -91,36 +134,25 @@ impl<R: Read> Reader<R> {
 
 impl<R: Read> Read for Reader<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.content == 0 || buffer.is_empty() {
-            return Ok(0);
-        }
-        let count = (&mut self.input).take(self.content).read(buffer)?;
-        if count == 0 {
-            return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the tar archive is cut off"));
-        }
-        self.content -= count as u64;
+        let hole = self.hole_end() - self.position;
+        let count = match self.content.extents.front_mut() {
+            Some(extent) if hole == 0 && !buffer.is_empty() => {
+                let count = (&mut self.input).take(extent.end - extent.start).read(buffer)?;
+                if count == 0 {
+                    return Err(io::Error::new(
+                        io::ErrorKind::UnexpectedEof,
+                        "the tar archive is cut off",
+                    ));
+                }
+                extent.start += count as u64;
+                count
+            }
+            _ => io::repeat(0).take(hole).read(buffer)?,
+        };
+        self.content.extents.pop_front_if(|extent| extent.is_empty());
+        self.position += count as u64;
         Ok(count)
     }
-}
-
-/// Each record is `LENGTH KEY=VALUE\n`, where the length counts the whole record.
-fn split_records(mut data: &[u8], records: &mut Records) -> Option<()> {
-    while !data.is_empty() {
-        let space = data.iter().position(|&byte| byte == b' ')?;
-        let (record, rest) = data.split_at_checked(number(&data[..space]).ok()?)?;
-        let pair = record.get(space + 1..)?.strip_suffix(b"\n")?;
-        let equals = pair.iter().position(|&byte| byte == b'=')?;
-        records.push((pair[..equals].to_vec(), pair[equals + 1..].to_vec()));
-        data = rest;
-    }
-    Some(())
-}
-
-fn number<T: FromStr>(text: &[u8]) -> io::Result<T> {
-    str::from_utf8(text)
-        .ok()
-        .and_then(|text| text.parse().ok())
-        .ok_or_else(|| invalid("a tar extension record holds a bad number"))
 }
 
 fn time(text: &[u8]) -> io::Result<Timespec> {
@@ -132,13 +164,7 @@ fn time(text: &[u8]) -> io::Result<Timespec> {
 }
 
 fn decode(header: &Header, records: &Records) -> io::Result<Entry> {
-    let record = |key: &str| {
-        records
-            .iter()
-            .rev()
-            .find(|(name, _)| name == key.as_bytes())
-            .map(|(_, value)| value.as_slice())
-    };
+    let record = |key: &str| records.get(key);
     // Writers leave the fields that they have no use for empty.
     let field = |raw: &[u8], value: io::Result<u64>| {
         if raw.iter().all(|&byte| byte == 0) {
@@ -156,20 +182,14 @@ fn decode(header: &Header, records: &Records) -> io::Result<Entry> {
     let as_path = |bytes: &[u8]| PathBuf::from(OsStr::from_bytes(bytes));
     let raw = header.as_old();
 
-    let path = as_path(record("path").unwrap_or(&header.path_bytes()));
+    let path =
+        as_path(record("GNU.sparse.name").or(record("path")).unwrap_or(&header.path_bytes()));
     let link = as_path(record("linkpath").unwrap_or(&header.link_name_bytes().unwrap_or_default()));
     let device = |number: io::Result<Option<u32>>| number.ok().flatten().unwrap_or(0);
     let (major, minor) = (|| device(header.device_major()), || device(header.device_minor()));
-    if header.entry_type() == EntryType::GNUSparse
-        || records.iter().any(|(key, _)| key.starts_with(b"GNU.sparse."))
-    {
-        return Err(invalid(format!(
-            "{path:?} is stored as a sparse file; make the archive without --sparse"
-        )));
-    }
     let kind = match header.entry_type() {
         EntryType::Regular if path.as_os_str().as_bytes().ends_with(b"/") => Kind::Folder,
-        EntryType::Regular | EntryType::Continuous => Kind::File {
+        EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => Kind::File {
             size: record("size").map_or_else(|| field(&raw.size, header.entry_size()), number)?,
         },
         EntryType::Directory => Kind::Folder,
@@ -198,6 +218,7 @@ fn decode(header: &Header, records: &Records) -> io::Result<Entry> {
             }
         },
         xattrs: records
+            .0
             .iter()
             .filter_map(|(key, value)| {
                 Some((OsStr::from_bytes(key.strip_prefix(XATTR_PREFIX)?).to_owned(), value.clone()))

@@ -31,6 +31,10 @@ pub fn unpack(input: impl Read, source: Option<&Path>, destination: &Path) -> io
     let mut target =
         Target::open(source.and_then(top_name), destination).map_err(about(destination))?;
     while let Some(entry) = next {
+        // Packing makes none, and each of its pieces could take a block of the disk for a few bytes.
+        if source.is_some() && reader.is_sparse() {
+            return Err(about(&entry.path)(invalid("it is sparse, which was not asked for")));
+        }
         target.write(&entry, &mut reader).map_err(about(&entry.path))?;
         next = reader.next_entry()?;
     }
@@ -123,7 +127,7 @@ impl<'a> Target<'a> {
         Ok((self.open_folder(parent)?, Path::new(name)))
     }
 
-    fn write(&mut self, entry: &Entry, content: &mut impl Read) -> io::Result<()> {
+    fn write(&mut self, entry: &Entry, content: &mut Reader<impl Read>) -> io::Result<()> {
         let path = self.place(&entry.path)?;
         match entry.kind {
             Kind::Folder if path.as_os_str().is_empty() => return Ok(()),

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -122,6 +123,10 @@ fn layers_come_out_as_umoci_unpacks_them() {
             Entry { mode: 0o600, ..file("again") },
             file(".wh.again"),
             file("usr/pong"),
+            folder("fresh"),
+            file("fresh/sub/kept"),
+            file("fresh/sub/.wh.kept"),
+            file("fresh/.wh..wh..opq"),
         ]),
     ];
     let work = tempdir().unwrap();
@@ -142,6 +147,57 @@ fn layers_come_out_as_umoci_unpacks_them() {
         assert_eq!(found, &theirs[path]);
     }
     assert_eq!(ours[Path::new("./usr/ping")].0.xattrs.len(), 2);
+}
+
+/// Files with holes at either end, with nothing else, and with more pieces than one header lists.
+fn sparse_tree(root: &Path) {
+    fs::create_dir(root).unwrap();
+    let long = "n".repeat(150);
+    for (name, pieces) in [("hole", 0..0), ("late", 30..31), ("start", 0..1), (&long, 1..30)] {
+        let file = fs::File::create(root.join(name)).unwrap();
+        file.set_len(30 << 16).unwrap();
+        pieces
+            .for_each(|at| file.write_all_at(format!("piece {at}").as_bytes(), at << 16).unwrap());
+    }
+}
+
+#[test]
+fn sparse_files_come_out_whole_in_every_form_and_keep_their_holes() {
+    let work = tempdir().unwrap();
+    let at = |path: &str| work.path().join(path);
+    sparse_tree(&at("source"));
+    for form in
+        ["--format=gnu", "--sparse-version=0.0", "--sparse-version=0.1", "--sparse-version=1.0"]
+    {
+        run(work.path(), &["tar", "-cSf", "a.tar", "--format=pax", form, "-C", "source", "."]);
+        let (layer, ours) = (fs::read(at("a.tar")).unwrap(), tempdir().unwrap());
+        assert!(layer.len() < 1 << 20, "{form} made no holes");
+        apply_layer(&layer[..], ours.path()).unwrap();
+        assert_eq!(describe(ours.path()), describe(&at("source")), "{form}");
+        assert!(ours.path().join("late").metadata().unwrap().blocks() < 128, "{form}");
+
+        let (mut reading, mut skipping) = (Reader::new(&layer[..]), Reader::new(&layer[..]));
+        while let Some(entry) = reading.next_entry().unwrap() {
+            let mut content = Vec::new();
+            reading.read_to_end(&mut content).unwrap();
+            assert!(content == fs::read(at("source").join(&entry.path)).unwrap_or_default());
+            assert_eq!(skipping.next_entry().unwrap(), Some(entry));
+        }
+        let from_guest = unpack(&layer[..], Some(Path::new("source/.")), &at("copy"));
+        assert!(from_guest.unwrap_err().to_string().contains("sparse"));
+    }
+
+    let mut layer = fs::read(at("a.tar")).unwrap();
+    let offset = layer.windows(9).position(|text| text == b"\n1966080\n").unwrap();
+    layer[offset + 1] = b'9';
+    let error = apply_layer(&layer[..], tempdir().unwrap().path()).unwrap_err();
+    assert!(error.to_string().contains("sparse map is malformed"), "{error}");
+
+    run(work.path(), &["umoci", "init", "--layout", "image"]);
+    run(work.path(), &["umoci", "new", "--image", "image:t"]);
+    run(work.path(), &["umoci", "raw", "add-layer", "--image", "image:t", "a.tar"]);
+    run(work.path(), &["umoci", "raw", "unpack", "--image", "image:t", "theirs"]);
+    assert_eq!(describe(&at("theirs")), describe(&at("source")));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! `apply-layer`: applies the image layer on stdin to the root disk.
 #![allow(unsafe_code, reason = "unshare")]
 
+use std::fs::File;
 use std::io;
 use std::path::Path;
 
@@ -13,7 +14,15 @@ use crate::{boot, identity};
 pub fn apply() -> io::Result<()> {
     uncover_disk().cannot("uncover the root disk")?;
     let mut input = io::stdin().lock();
-    ramet_files::apply_layer(&mut input, Path::new("/")).cannot("apply the layer")?;
+    let disk = File::open("/")?;
+    // A write that the host fails is not reported until it is waited for.
+    let applied = ramet_files::apply_layer(&mut input, Path::new("/"));
+    match (applied, rustix::fs::syncfs(&disk)) {
+        (_, Err(error)) => Err(format!("{error}; the host's own disk is probably full"))
+            .map_err(io::Error::other)
+            .cannot("write the image's disk")?,
+        (applied, Ok(())) => applied.cannot("apply the layer")?,
+    }
     // The sender checks the layer's digest at its very end, so it must get there.
     io::copy(&mut input, &mut io::sink()).map(drop)
 }
