@@ -3,9 +3,12 @@
 //! A question is rebuilt before it is passed on, so nothing but an admitted name and a type leaves the host.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::ops::RangeInclusive;
 
 use simple_dns::rdata::{OPT, RData};
-use simple_dns::{CLASS, OPCODE, Packet, PacketFlag, QTYPE, Question, RCODE, ResourceRecord, TYPE};
+use simple_dns::{
+    CLASS, OPCODE, Packet, PacketFlag, QTYPE, Question, RCODE, ResourceRecord, TYPE, header_buffer,
+};
 
 use crate::GATEWAY;
 use crate::gate::Gate;
@@ -13,6 +16,8 @@ use crate::policy::is_label;
 
 /// This many fit in 512 bytes beside the longest name, so no client needs TCP for them.
 const MAX_ADDRESSES: usize = 15;
+/// The size of datagram that every client takes, and the most that is asked for or sent.
+const DATAGRAM_SIZES: RangeInclusive<u16> = 512..=4096;
 
 /// The name servers in the text of a `resolv.conf`.
 pub fn parse_resolvers(text: &str) -> Vec<SocketAddr> {
@@ -22,9 +27,19 @@ pub fn parse_resolvers(text: &str) -> Vec<SocketAddr> {
     addresses.map(|address| (address, 53).into()).collect()
 }
 
+pub(crate) fn is_truncated(response: &[u8]) -> bool {
+    header_buffer::has_flags(
+        response.first_chunk::<12>().unwrap_or(&[0; 12]),
+        PacketFlag::TRUNCATION,
+    )
+    .unwrap_or(false)
+}
+
 pub(crate) struct Query {
     guest_id: u16,
     upstream_id: u16,
+    /// The longest datagram that the guest takes.
+    room: u16,
     question: Question<'static>,
     /// In lower case. None if it is no host name, as when a label holds a dot or an escape.
     name: Option<String>,
@@ -36,6 +51,7 @@ impl Query {
             !packet.has_flags(PacketFlag::RESPONSE) && packet.opcode() == OPCODE::StandardQuery
         })?;
         let guest_id = packet.id();
+        let room = packet.opt().map_or(0, |options| options.udp_packet_size);
         let [question] = <[Question; 1]>::try_from(packet.questions).ok()?;
         let labels = question.qname.as_bytes().map(|label| {
             is_label(label).then(|| String::from_utf8_lossy(label).to_ascii_lowercase())
@@ -44,6 +60,7 @@ impl Query {
         Some(Self {
             guest_id,
             upstream_id: fastrand::u16(..),
+            room: room.clamp(*DATAGRAM_SIZES.start(), *DATAGRAM_SIZES.end()),
             question: question.into_owned(),
             name,
         })
@@ -62,7 +79,8 @@ impl Query {
         let mut packet = Packet::new_query(self.upstream_id);
         packet.set_flags(PacketFlag::RECURSION_DESIRED);
         packet.questions.push(self.question.clone());
-        *packet.opt_mut() = Some(OPT { opt_codes: Vec::new(), udp_packet_size: 4096, version: 0 });
+        *packet.opt_mut() =
+            Some(OPT { opt_codes: Vec::new(), udp_packet_size: *DATAGRAM_SIZES.end(), version: 0 });
         packet.build_bytes_vec().unwrap_or_default()
     }
 
@@ -101,11 +119,26 @@ impl Query {
         ))
     }
 
-    pub fn reply(&self, code: RCODE, addresses: &[(Ipv4Addr, u32)]) -> Vec<u8> {
+    /// `reply` if it fits, and else word to ask again over TCP.
+    pub fn for_datagram(&self, reply: Vec<u8>) -> Vec<u8> {
+        if reply.len() <= self.room.into() {
+            return reply;
+        }
+        let mut packet = self.empty_reply(RCODE::NoError);
+        packet.set_flags(PacketFlag::TRUNCATION);
+        packet.build_bytes_vec().unwrap_or_default()
+    }
+
+    fn empty_reply(&self, code: RCODE) -> Packet<'_> {
         let mut packet = Packet::new_reply(self.guest_id);
         packet.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
         *packet.rcode_mut() = code;
         packet.questions.push(self.question.clone());
+        packet
+    }
+
+    pub fn reply(&self, code: RCODE, addresses: &[(Ipv4Addr, u32)]) -> Vec<u8> {
+        let mut packet = self.empty_reply(code);
         for &(address, ttl) in addresses {
             let address = if address == Ipv4Addr::LOCALHOST { GATEWAY } else { address };
             packet.answers.push(ResourceRecord::new(

@@ -4,13 +4,16 @@
 //! and each message on it is a `virtio_net_hdr_v1` followed by one Ethernet frame. A message of
 //! one byte says that the guest was rewound, and ends its connections.
 
+mod dialogue;
 mod dns;
 mod gate;
 mod link;
+mod names;
 mod policy;
 mod stack;
 mod tcp;
 mod udp;
+mod upstream;
 
 use std::net::Ipv4Addr;
 

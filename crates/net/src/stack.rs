@@ -12,6 +12,7 @@ use smoltcp::wire::{Icmpv4DstUnreachable, IpProtocol};
 
 use crate::gate::Gate;
 use crate::link::{self, Link, Received};
+use crate::names::Names;
 use crate::policy::Policy;
 use crate::tcp::Tcp;
 use crate::udp::Udp;
@@ -37,14 +38,18 @@ pub(crate) struct Context {
 
 impl Context {
     /// Tokens are never reused, so a late event finds nothing.
+    pub fn token(&mut self) -> Token {
+        self.last_token += 1;
+        Token(self.last_token)
+    }
+
     pub fn watch(
         &mut self,
         socket: &mut impl mio::event::Source,
         interest: Interest,
     ) -> io::Result<Token> {
-        self.last_token += 1;
-        self.registry.register(socket, Token(self.last_token), interest)?;
-        Ok(Token(self.last_token))
+        let token = self.token();
+        self.registry.register(socket, token, interest).map(|()| token)
     }
 }
 
@@ -63,7 +68,8 @@ pub fn run(link: OwnedFd, config: Config, log: impl Write + 'static) -> io::Resu
         last_token: LINK.0,
     };
     let mut tcp = Tcp::new(&mut context.link);
-    let mut udp = Udp::new(config.resolvers);
+    let mut udp = Udp::default();
+    let mut names = Names::new(config.resolvers);
     let mut events = Events::with_capacity(256);
     let mut buffer = vec![0; link::MAX_MESSAGE];
     loop {
@@ -73,7 +79,7 @@ pub fn run(link: OwnedFd, config: Config, log: impl Write + 'static) -> io::Resu
             match context.link.receive(&mut buffer)? {
                 Received::Packet(packet) => match packet.next_header() {
                     IpProtocol::Tcp => tcp.on_packet(&packet, &mut context),
-                    IpProtocol::Udp => udp.on_packet(&packet, &mut context),
+                    IpProtocol::Udp => udp.on_packet(&packet, &mut names, &mut context),
                     other => {
                         context.gate.deny(
                             format_args!("{other} to {}", packet.dst_addr()),
@@ -89,6 +95,7 @@ pub fn run(link: OwnedFd, config: Config, log: impl Write + 'static) -> io::Resu
                 Received::Rewound => {
                     tcp.forget();
                     udp.forget();
+                    names.forget();
                 }
                 Received::Nothing => {
                     drained = true;
@@ -98,8 +105,9 @@ pub fn run(link: OwnedFd, config: Config, log: impl Write + 'static) -> io::Resu
             }
         }
         let waits = [
-            tcp.advance(&mut context.link),
-            udp.expire(&mut context),
+            tcp.advance(&mut names, &mut context),
+            names.expire(&mut context),
+            udp.expire(),
             (!drained).then_some(Duration::ZERO),
         ];
         match poll.poll(&mut events, waits.into_iter().flatten().min()) {
@@ -109,6 +117,7 @@ pub fn run(link: OwnedFd, config: Config, log: impl Write + 'static) -> io::Resu
         for event in &events {
             tcp.on_ready(event);
             udp.on_ready(event.token(), &mut context, &mut buffer);
+            names.on_ready(event.token(), &mut context, &mut buffer);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Joins each of the guest's TCP connections to a host socket.
+//! Joins each of the guest's TCP connections to a host socket, or to its name server.
 //!
 //! The guest's SYN is held until the host's `connect` ends, so that a refusal reaches it as one.
 
@@ -17,7 +17,10 @@ use smoltcp::time::Instant;
 use smoltcp::wire::{HardwareAddress, IpCidr, Ipv4Packet, TcpPacket};
 
 use crate::GATEWAY;
+use crate::dialogue::Dialogue;
+use crate::dns::Query;
 use crate::link::{Link, Port};
+use crate::names::{Asker, NAME_SERVER, Names};
 use crate::stack::Context;
 
 const MAX_CONNECTIONS: usize = 512;
@@ -44,13 +47,18 @@ struct Engine {
 }
 
 struct Connection {
-    host: TcpStream,
+    far: Far,
     token: Token,
     phase: Phase,
     /// Whether it has news since it was last advanced.
     stirred: bool,
     /// Readiness is edge-triggered, so it is remembered until a read would block.
     readable: bool,
+}
+
+enum Far {
+    Host(TcpStream),
+    NameServer(Dialogue),
 }
 
 enum Phase {
@@ -127,7 +135,10 @@ impl Tcp {
         syn: &[u8],
         context: &mut Context,
     ) -> Option<Connection> {
-        let target = context.gate.admit("TCP", remote)?;
+        let target = match remote {
+            NAME_SERVER => remote,
+            _ => context.gate.admit("TCP", remote)?,
+        };
         if self.connections.len() >= MAX_CONNECTIONS {
             context.gate.deny(
                 format_args!("TCP to {target}"),
@@ -135,27 +146,34 @@ impl Tcp {
             );
             return None;
         }
-        let mut host = TcpStream::connect(target.into()).ok()?;
-        host.set_nodelay(true).ok()?;
-        let token = context.watch(&mut host, Interest::READABLE | Interest::WRITABLE).ok()?;
+        let (far, token) = if remote == NAME_SERVER {
+            (Far::NameServer(Dialogue::default()), context.token())
+        } else {
+            let mut host = TcpStream::connect(target.into()).ok()?;
+            host.set_nodelay(true).ok()?;
+            let token = context.watch(&mut host, Interest::READABLE | Interest::WRITABLE).ok()?;
+            (Far::Host(host), token)
+        };
         Some(Connection {
-            host,
+            stirred: matches!(far, Far::NameServer(_)),
+            far,
             token,
             phase: Phase::Connecting { syn: syn.to_vec() },
-            stirred: false,
             readable: false,
         })
     }
 
     pub fn forget(&mut self) {
         self.keys.clear();
-        self.connections.drain().for_each(|(_, connection)| reset_on_close(&connection.host));
+        self.connections.drain().for_each(|(_, connection)| connection.far.reset_on_close());
+    }
+
+    fn connection(&mut self, token: Token) -> Option<&mut Connection> {
+        self.connections.get_mut(self.keys.get(&token)?)
     }
 
     pub fn on_ready(&mut self, event: &Event) {
-        if let Some(connection) =
-            self.keys.get(&event.token()).and_then(|key| self.connections.get_mut(key))
-        {
+        if let Some(connection) = self.connection(event.token()) {
             connection.stirred = true;
             connection.readable |=
                 event.is_readable() || event.is_read_closed() || event.is_error();
@@ -163,12 +181,23 @@ impl Tcp {
     }
 
     /// Moves whatever can move, and says how soon to be called again.
-    pub fn advance(&mut self, link: &mut Link) -> Option<Duration> {
+    pub fn advance(&mut self, names: &mut Names, context: &mut Context) -> Option<Duration> {
+        for (token, reply) in names.replies.drain(..) {
+            if let Some(Connection { far: Far::NameServer(dialogue), stirred, .. }) =
+                self.connection(token)
+            {
+                dialogue.answer(&reply);
+                *stirred = true;
+            }
+        }
         let now = self.engine.now();
         self.connections.retain(|key, connection| {
             let wanted = std::mem::take(&mut connection.stirred)
                 || connection.due().is_some_and(|due| due <= now);
-            let alive = !wanted || connection.advance(key.1, &mut self.engine, link);
+            let alive = !wanted || connection.advance(key.1, &mut self.engine, &mut context.link);
+            if alive && wanted {
+                connection.pass_on_question(names, context);
+            }
             if !alive {
                 self.keys.remove(&connection.token);
             }
@@ -180,7 +209,7 @@ impl Tcp {
             .values()
             .filter_map(Connection::due)
             .min()
-            .filter(|_| !link.is_blocked())?;
+            .filter(|_| !context.link.is_blocked())?;
         Some((due.max(now) - now).into())
     }
 }
@@ -190,12 +219,25 @@ impl Connection {
         if let Phase::Open(relay) = &self.phase { relay.due } else { None }
     }
 
+    fn pass_on_question(&mut self, names: &mut Names, context: &mut Context) {
+        let Far::NameServer(dialogue) = &mut self.far else { return };
+        match dialogue.question().map(|question| Query::parse(&question)) {
+            Some(Some(query)) => names.on_query(query, Asker::Connection(self.token), context),
+            // Clients take an empty reply for the failure that it is.
+            Some(None) => names.replies.push((self.token, Vec::new())),
+            None => {}
+        }
+    }
+
     /// False once the connection is over.
     fn advance(&mut self, remote: SocketAddrV4, engine: &mut Engine, link: &mut Link) -> bool {
         if let Phase::Connecting { syn } = &self.phase {
-            let failed = !matches!(self.host.take_error(), Ok(None));
-            if !failed && self.host.peer_addr().is_err() {
-                return true;
+            let mut failed = false;
+            if let Far::Host(host) = &self.far {
+                failed = !matches!(host.take_error(), Ok(None));
+                if !failed && host.peer_addr().is_err() {
+                    return true;
+                }
             }
             let Some(mut relay) = (!failed).then(|| Relay::listen(remote)).flatten() else {
                 engine.reset(syn, link);
@@ -207,14 +249,15 @@ impl Connection {
         let Phase::Open(relay) = &mut self.phase else { return true };
 
         let socket = relay.sockets.get_mut::<Socket>(relay.handle);
+        self.readable |= matches!(self.far, Far::NameServer(_));
         if !relay.guest_finished
             && matches!(socket.state(), State::Listen | State::Closed)
             && socket.recv_queue() == 0
         {
-            reset_on_close(&self.host);
+            self.far.reset_on_close();
             socket.abort();
-        } else if to_host(socket, &self.host, &mut relay.guest_finished)
-            .and_then(|()| to_guest(socket, &self.host, &mut self.readable))
+        } else if to_host(socket, &mut self.far, &mut relay.guest_finished)
+            .and_then(|()| to_guest(socket, &mut self.far, &mut self.readable))
             .is_err()
         {
             socket.abort();
@@ -248,9 +291,35 @@ impl Relay {
     }
 }
 
-/// For a connection that the guest dropped. Its peer would otherwise take a cut stream for a whole one.
-fn reset_on_close(host: &TcpStream) {
-    _ = sockopt::set_socket_linger(host, Some(Duration::ZERO));
+impl Far {
+    /// For a connection that the guest dropped. Its peer would otherwise take a cut stream for a whole one.
+    fn reset_on_close(&self) {
+        if let Self::Host(host) = self {
+            _ = sockopt::set_socket_linger(host, Some(Duration::ZERO));
+        }
+    }
+
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match self {
+            Self::Host(host) => host.read(buffer),
+            Self::NameServer(dialogue) => dialogue.read(buffer),
+        }
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match self {
+            Self::Host(host) => host.write(bytes),
+            Self::NameServer(dialogue) => dialogue.write(bytes),
+        }
+    }
+
+    fn finish(&mut self) -> io::Result<()> {
+        match self {
+            Self::Host(host) => host.shutdown(Shutdown::Write)?,
+            Self::NameServer(dialogue) => dialogue.finish(),
+        }
+        Ok(())
+    }
 }
 
 /// How much moved, or none if the call would block.
@@ -262,9 +331,9 @@ fn moved(result: io::Result<usize>) -> (usize, io::Result<Option<usize>>) {
     }
 }
 
-fn to_host(socket: &mut Socket, mut host: &TcpStream, finished: &mut bool) -> io::Result<()> {
+fn to_host(socket: &mut Socket, far: &mut Far, finished: &mut bool) -> io::Result<()> {
     while socket.can_recv() {
-        if socket.recv(|data| moved(host.write(data))).map_err(io::Error::other)??.is_none() {
+        if socket.recv(|data| moved(far.write(data))).map_err(io::Error::other)??.is_none() {
             return Ok(());
         }
     }
@@ -275,14 +344,14 @@ fn to_host(socket: &mut Socket, mut host: &TcpStream, finished: &mut bool) -> io
         )
     {
         *finished = true;
-        host.shutdown(Shutdown::Write)?;
+        far.finish()?;
     }
     Ok(())
 }
 
-fn to_guest(socket: &mut Socket, mut host: &TcpStream, readable: &mut bool) -> io::Result<()> {
+fn to_guest(socket: &mut Socket, far: &mut Far, readable: &mut bool) -> io::Result<()> {
     while *readable && socket.can_send() {
-        match socket.send(|room| moved(host.read(room))).map_err(io::Error::other)?? {
+        match socket.send(|room| moved(far.read(room))).map_err(io::Error::other)?? {
             None => *readable = false,
             Some(0) => socket.close(),
             Some(_) => {}

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use ramet_net::{Config, GATEWAY, GUEST, GUEST_MAC, MTU, Policy};
 use rustix::net::{self, RecvFlags, SendFlags};
-use simple_dns::rdata::RData;
-use simple_dns::{CLASS, Name, Packet, Question, RCODE, ResourceRecord, TYPE};
+use simple_dns::rdata::{RData, TXT};
+use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, RCODE, ResourceRecord, TYPE};
 use smoltcp::iface::{self, Interface, SocketHandle, SocketSet};
 use smoltcp::phy::{self, Checksum, DeviceCapabilities};
 use smoltcp::socket::{tcp, udp};
@@ -134,14 +134,7 @@ impl Guest {
     }
 
     fn resolve(&mut self, name: &str, kind: TYPE) -> (RCODE, Vec<Ipv4Addr>) {
-        let mut query = Packet::new_query(7);
-        query.questions.push(Question::new(
-            Name::new_unchecked(name),
-            kind.into(),
-            CLASS::IN.into(),
-            false,
-        ));
-        let reply = self.exchange(53, &query.build_bytes_vec().unwrap());
+        let reply = self.exchange(53, &question(name, kind));
         let reply = Packet::parse(&reply).unwrap();
         assert_eq!(reply.id(), 7);
         let addresses = reply.answers.iter().filter_map(|record| {
@@ -157,6 +150,53 @@ impl Guest {
         self.log.rewind().unwrap();
         std::io::read_to_string(self.log).unwrap()
     }
+}
+
+fn question(name: &str, kind: TYPE) -> Vec<u8> {
+    let mut query = Packet::new_query(7);
+    let name = Name::new_unchecked(name);
+    query.questions.push(Question::new(name, kind.into(), CLASS::IN.into(), false));
+    query.build_bytes_vec().unwrap()
+}
+
+fn framed(message: &[u8]) -> Vec<u8> {
+    [&u16::try_from(message.len()).unwrap().to_be_bytes(), message].concat()
+}
+
+fn read_framed(mut from: impl Read) -> Vec<u8> {
+    let mut length = [0; 2];
+    from.read_exact(&mut length).unwrap();
+    let mut message = vec![0; u16::from_be_bytes(length).into()];
+    from.read_exact(&mut message).map(|()| message).unwrap()
+}
+
+/// Answers only over TCP, with an address and 10 kB of text.
+fn long_winded_resolver() -> SocketAddr {
+    let both = |_| {
+        let (listener, port) = listener();
+        Some((listener, UdpSocket::bind((Ipv4Addr::LOCALHOST, port)).ok()?))
+    };
+    let (listener, socket) = (0..100).find_map(both).unwrap();
+    let at = socket.local_addr().unwrap();
+    thread::spawn(move || {
+        let mut buffer = [0; 512];
+        while let Ok((length, from)) = socket.recv_from(&mut buffer) {
+            let mut reply = Packet::parse(&buffer[..length]).unwrap().into_reply();
+            reply.set_flags(PacketFlag::TRUNCATION);
+            socket.send_to(&reply.build_bytes_vec().unwrap(), from).unwrap();
+
+            let mut stream = listener.accept().unwrap().0;
+            let (query, text) = (read_framed(&stream), "t".repeat(250));
+            let mut reply = Packet::parse(&query).unwrap().into_reply();
+            let texts = vec![RData::TXT(TXT::new().with_string(&text).unwrap()); 40];
+            for data in texts.into_iter().chain([RData::A(Ipv4Addr::new(1, 2, 3, 4).into())]) {
+                let name = reply.questions[0].qname.clone();
+                reply.answers.push(ResourceRecord::new(name, CLASS::IN, 60, data));
+            }
+            stream.write_all(&framed(&reply.build_bytes_vec().unwrap())).unwrap();
+        }
+    });
+    at
 }
 
 fn listener() -> (TcpListener, u16) {
@@ -310,6 +350,34 @@ fn only_listed_names_resolve_and_a_silent_resolver_is_passed_over() {
     assert_eq!(guest.resolve("bad.test", TYPE::A), (RCODE::NameError, vec![]));
     assert_eq!(guest.resolve("\x1b.good.test", TYPE::A), (RCODE::NameError, vec![]));
     assert_eq!(guest.finish(), "network: denied the name bad.test: no --allow rule lists it\n");
+}
+
+#[test]
+fn an_answer_too_long_for_a_datagram_comes_over_tcp_under_the_same_policy() {
+    let mut guest = Guest::allowing(&["good.test"], vec![long_winded_resolver()]);
+    assert_eq!(guest.resolve("good.test", TYPE::A).1, [Ipv4Addr::new(1, 2, 3, 4)]);
+    let short = guest.exchange(53, &question("good.test", TYPE::TXT));
+    assert!(short.len() <= 512 && Packet::parse(&short).unwrap().has_flags(PacketFlag::TRUNCATION));
+
+    let handle = guest.connect(53).unwrap();
+    let socket = guest.sockets.get_mut::<tcp::Socket>(handle);
+    let [good, bad] = ["good.test", "bad.test"].map(|name| framed(&question(name, TYPE::TXT)));
+    socket.send_slice(&[good, bad.repeat(200)].concat()).unwrap();
+    socket.close();
+    let mut replies = Vec::new();
+    guest.until(|sockets| {
+        let socket = sockets.get_mut::<tcp::Socket>(handle);
+        socket.recv(|bytes| (bytes.len(), replies.extend_from_slice(bytes))).err()
+    });
+    let mut replies = &replies[..];
+    assert_eq!(Packet::parse(&read_framed(&mut replies)).unwrap().answers.len(), 41);
+    for _ in 0..200 {
+        assert_eq!(Packet::parse(&read_framed(&mut replies)).unwrap().rcode(), RCODE::NameError);
+    }
+
+    let handle = guest.connect(53).unwrap();
+    guest.sockets.get_mut::<tcp::Socket>(handle).send_slice(&[0xff; 10_000]).unwrap();
+    guest.until(|sockets| (!sockets.get::<tcp::Socket>(handle).is_open()).then_some(()));
 }
 
 #[test]
