@@ -1,5 +1,6 @@
 //! The kernel loader: unpacking a bzImage, and loading an ELF file.
 
+use std::io::Write;
 use std::sync::Arc;
 
 use ramet_hypervisor::kvm::KvmVm;
@@ -42,6 +43,8 @@ pub fn kernel(input: &[u8]) {
         None => edited(ramet_probe::IMAGE.into(), input),
     };
     let Ok(elf) = ramet_guest::unpack_kernel(file) else { return };
+    let mut kernel = tempfile::tempfile().unwrap();
+    kernel.write_all(&elf).unwrap();
     let ram = Arc::new(Ram::blank(Layout { thp: false, ..Layout::plain(64 << 20) }).unwrap());
     let parts = Parts {
         ram,
@@ -53,7 +56,7 @@ pub fn kernel(input: &[u8]) {
     _ = Machine::boot(
         &NoHypervisor,
         parts,
-        Boot { kernel: &elf, initrd: Some(input), cmdline: "" },
+        Boot { kernel: &kernel, initrd: Some(input), cmdline: "" },
     );
 }
 

@@ -72,7 +72,9 @@ pub fn boot<H: Hypervisor>(
 ) -> Result<Probe<Guest<H::Vm>>> {
     let ram = Arc::new(Ram::blank(layout)?);
     let (parts, bell) = parts(&ram, vcpus, lazy::Options::default());
-    let boot = Boot { kernel: ramet_probe::IMAGE, initrd: None, cmdline: "" };
+    let kernel = tempfile::tempfile()?;
+    std::io::Write::write_all(&mut &kernel, ramet_probe::IMAGE)?;
+    let boot = Boot { kernel: &kernel, initrd: None, cmdline: "" };
     let (machine, history) = (Machine::boot(hypervisor, parts, boot)?, History::new(ram.clone())?);
     let (parent, output) = Default::default();
     Ok(Probe::new(Guest { machine, ram, history, vcpus, parent, bell, output }))

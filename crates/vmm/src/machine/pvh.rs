@@ -1,8 +1,11 @@
 //! Loads a kernel by the PVH boot protocol (Xen's `start_info.h`).
 
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
 
 use object::LittleEndian as LE;
+use object::ReadCache;
 use object::elf::{FileHeader64, NoteType, PT_LOAD};
 use object::read::elf::{FileHeader, ProgramHeader};
 use ramet_memory::Ram;
@@ -14,6 +17,7 @@ use super::map;
 use crate::{Error, Result};
 
 const NOTE_ENTRY: NoteType = NoteType(18);
+const PIECE: usize = 64 << 10;
 const USABLE: u64 = 1;
 const RESERVED: u64 = 2;
 
@@ -21,7 +25,7 @@ const RESERVED: u64 = 2;
 #[derive(Clone, Copy, Debug)]
 pub struct Boot<'a> {
     /// A 64-bit ELF file with a PVH entry note.
-    pub kernel: &'a [u8],
+    pub kernel: &'a File,
     pub initrd: Option<&'a [u8]>,
     pub cmdline: &'a str,
 }
@@ -89,7 +93,8 @@ pub fn load(ram: &Ram, boot: Boot) -> Result<u32> {
 }
 
 /// Returns the entry point, and the end of the highest segment.
-fn load_elf(ram: &Ram, elf: &[u8], room: Range<u64>) -> Result<(u32, u64)> {
+fn load_elf(ram: &Ram, mut file: &File, room: Range<u64>) -> Result<(u32, u64)> {
+    let elf = &ReadCache::new(file);
     let header = FileHeader64::<LE>::parse(elf).map_err(|_| bad("it is not a 64-bit ELF file"))?;
     let cut_short = || bad("the file is cut short; copy or download it again");
     let (mut entry, mut end) = (None, room.start);
@@ -102,16 +107,22 @@ fn load_elf(ram: &Ram, elf: &[u8], room: Range<u64>) -> Result<(u32, u64)> {
             }
         }
         if segment.p_type(LE) == PT_LOAD && segment.p_memsz(LE) > 0 {
-            let (start, data) =
-                (segment.p_paddr(LE), segment.data(LE, elf).map_err(|()| cut_short())?);
+            let (start, (offset, size)) = (segment.p_paddr(LE), segment.file_range(LE));
             if start < room.start {
                 return Err(bad("it loads below 1 MiB, where the board keeps its tables"));
             }
-            end = end.max(start.saturating_add(segment.p_memsz(LE).max(data.len() as u64)));
+            end = end.max(start.saturating_add(segment.p_memsz(LE).max(size)));
             if end > room.end {
                 return Err(bad(format!("it needs {} MiB; raise --memory", end.div_ceil(1 << 20))));
             }
-            write(ram, start, data);
+            // In pieces, since a copy of all of it would double the memory that a boot takes.
+            file.seek(SeekFrom::Start(offset)).map_err(|_| cut_short())?;
+            for at in (0..size).step_by(PIECE) {
+                let piece =
+                    &mut [0; PIECE][..usize::try_from(size - at).unwrap_or(PIECE).min(PIECE)];
+                file.read_exact(piece).map_err(|_| cut_short())?;
+                write(ram, start + at, piece);
+            }
         }
     }
     Ok((entry.ok_or_else(|| bad("it has no PVH entry point; build it with CONFIG_PVH=y"))?, end))

@@ -38,7 +38,7 @@ pub fn build(launch: Launch) -> Result<(Vmm, Built)> {
     let (machine, history, origin) = match start {
         Start::Boot { kernel, initrd, cmdline } => {
             let ram = Arc::new(Ram::blank(layout)?);
-            let (kernel, initrd) = (read(kernel)?, initrd.map(read).transpose()?);
+            let (kernel, initrd) = (kernel.take(), initrd.map(read).transpose()?);
             let history = History::new(ram.clone())?;
             lap("memory");
             landlock = confine::drop_rights(&bell)?;
