@@ -24,6 +24,7 @@ pub fn play() -> Option<Result<u8>> {
         }),
         "__network" => roles::serve_network().map_err(Into::into),
         "__ports" => roles::serve_ports().map_err(Into::into),
+        "__relay" => roles::serve_relay().map_err(Into::into),
         "__busy" => {
             let vms = config().and_then(Ramet::open).and_then(|ramet| ramet.list());
             return Some(Ok(vms.is_ok_and(|vms| vms.iter().all(|vm| vm.pid.is_none())).into()));

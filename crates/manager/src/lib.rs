@@ -68,5 +68,6 @@ pub mod roles {
     pub use crate::host::service::serve;
     pub use crate::local::spawn::{spawn_main, spawner_main};
     pub use crate::network::ports::serve_ports;
+    pub use crate::network::relay::serve_relay;
     pub use crate::network::stack::serve_network;
 }

@@ -13,8 +13,9 @@ use serde::de::DeserializeOwned;
 
 use crate::Config;
 
-/// The helper gets none of the caller's environment, and none of its terminal's signals.
-pub fn start(config: &Config, role: &str, orders: &impl Serialize) -> io::Result<()> {
+/// The helper gets none of the caller's environment, and none of its terminal's signals. Returns
+/// the socket that is its stdin.
+pub fn start(config: &Config, role: &str, orders: &impl Serialize) -> io::Result<UnixStream> {
     let (ours, theirs) = UnixStream::pair()?;
     let mut command = Command::new(which::which(&config.binary).map_err(io::Error::other)?);
     command.arg(role).env_clear().current_dir("/").process_group(0);
@@ -25,12 +26,16 @@ pub fn start(config: &Config, role: &str, orders: &impl Serialize) -> io::Result
     if !config.may_fork {
         std::thread::Builder::new().spawn(move || child.wait())?;
     }
-    link::send(&ours, orders)
+    link::send(&ours, orders).map(|()| ours)
 }
 
 /// The helper's side. Its own limits bound its sockets, so it lifts the one on descriptors.
 pub fn orders<T: DeserializeOwned>() -> io::Result<T> {
     let most = rustix::process::getrlimit(Resource::Nofile).maximum;
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
-    link::receive(&io::stdin().as_fd().try_clone_to_owned()?.into())
+    link::receive(&stdin()?)
+}
+
+pub fn stdin() -> io::Result<UnixStream> {
+    Ok(io::stdin().as_fd().try_clone_to_owned()?.into())
 }

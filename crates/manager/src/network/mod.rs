@@ -5,6 +5,7 @@
 
 mod helper;
 pub mod ports;
+pub mod relay;
 pub mod stack;
 
 pub use ports::Port;

@@ -1,20 +1,23 @@
 //! Published ports: listeners here, whose connections become streams to the guest's loopback.
+//!
+//! Reaching a VM takes paths and Unix sockets, so the process that does it cannot be confined. It
+//! reads no byte from a client or a guest: it hands both ends to the [`relay`](super::relay).
 
-use std::io::{self, Read, Write};
-use std::net::{IpAddr, Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
-use std::os::fd::AsFd;
+use std::io::{self, Read};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::str::FromStr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use ramet_protocol::poll::{Interest, Poll};
 use ramet_protocol::service::Service;
-use ramet_vmm::api::Fd;
+use ramet_vmm::api::{Fd, link};
 use serde::{Deserialize, Serialize};
 
 use super::helper;
+use super::relay::Handover;
 use crate::error::Context;
 use crate::host::Target;
 use crate::{Config, Error, HostKind, Name, Ramet, Result};
@@ -121,21 +124,24 @@ pub fn serve_ports() -> io::Result<()> {
         binary: std::env::current_exe()?,
         ..Config::default()
     };
+    let relay = helper::start(&config, "__relay", &())?;
+    let (ramet, to_relay) = (Ramet::open(config).map_err(io::Error::other)?, relay.try_clone()?);
     // Each connection holds a reference, so the references count the connections.
-    let shared = Arc::new((Ramet::open(config).map_err(io::Error::other)?, vm));
+    let shared = Arc::new(Dialer { ramet, vm, relay: Mutex::new(to_relay) });
     let listeners: Vec<(TcpListener, u16)> =
         listeners.into_iter().map(|(listener, port)| (listener.take(), port)).collect();
     listeners.iter().try_for_each(|(listener, _)| listener.set_nonblocking(true))?;
     loop {
         let mut poll = Poll::default();
         poll.watch(lifetime.file(), Interest::IN);
+        poll.watch(&relay, Interest::empty());
         if Arc::strong_count(&shared) <= MAX_CONNECTIONS {
             listeners.iter().for_each(|(listener, _)| poll.watch(listener, Interest::IN));
         } else {
             poll.until(Instant::now() + RETRY);
         }
         let ready = poll.wait()?;
-        if ready.readable(lifetime.file()) {
+        if ready.hung_up(&relay) || ready.readable(lifetime.file()) {
             drop(listeners);
             // The guest's last answers may still be on their way to their clients.
             let deadline = Instant::now() + RELEASE_PATIENCE;
@@ -149,37 +155,30 @@ pub fn serve_ports() -> io::Result<()> {
                 continue;
             };
             // Whatever fails, the client sees its connection close.
-            _ = std::thread::Builder::new().spawn(move || {
-                shared.0.connect(&shared.1, port).map(|guest| join(&client, &guest))
-            });
+            _ = std::thread::Builder::new().spawn(move || shared.serve(client, port));
         }
     }
 }
 
-fn join(client: &TcpStream, guest: &UnixStream) -> io::Result<()> {
-    client.set_nodelay(true)?;
-    std::thread::scope(|scope| {
-        std::thread::Builder::new().spawn_scoped(scope, || {
-            let how = if relay(client, guest).is_ok() { Shutdown::Write } else { Shutdown::Both };
-            guest.shutdown(how)
-        })?;
-        if relay(guest, client).is_err() {
-            return guest.shutdown(Shutdown::Both).and(client.shutdown(Shutdown::Both));
-        }
-        client.shutdown(Shutdown::Write)?;
-        // Once the stream is over both ways, a client that stays silent must not keep its place.
-        hang_up_of(guest).and(client.shutdown(Shutdown::Read))
-    })
+struct Dialer {
+    ramet: Ramet,
+    vm: Name,
+    relay: Mutex<UnixStream>,
 }
 
-fn relay(mut from: impl Read, mut to: impl Write) -> io::Result<u64> {
-    io::copy(&mut io::BufReader::with_capacity(ramet_protocol::mux::CHUNK, &mut from), &mut to)
-}
-
-fn hang_up_of(socket: &impl AsFd) -> io::Result<()> {
-    let mut poll = Poll::default();
-    poll.watch(socket, Interest::empty());
-    poll.wait().map(drop)
+impl Dialer {
+    /// Returns once the connection is over.
+    fn serve(&self, client: TcpStream, port: u16) -> io::Result<()> {
+        client.set_nodelay(true)?;
+        let guest =
+            self.ramet.request(&self.vm, &Service::Tcp { port }).map_err(io::Error::other)?;
+        let (mut over, ticket) = io::pipe()?;
+        let handover =
+            Handover { client: Fd::new(client), guest: Fd::new(guest), ticket: Fd::new(ticket) };
+        link::send(&self.relay.lock().expect("no holder panics"), &handover)?;
+        drop(handover);
+        over.read(&mut [0]).map(drop)
+    }
 }
 
 #[cfg(test)]

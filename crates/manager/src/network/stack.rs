@@ -40,7 +40,9 @@ impl Ramet {
         let of_host = || ramet_net::parse_resolvers(&resolvers.unwrap_or_default());
         let resolvers = self.config().dns.map_or_else(of_host, |server| vec![server]);
         let config = ramet_net::Config { policy: policy.clone(), resolvers };
-        helper::start(self.config(), "__network", &(config, attachment)).cannot("start the network")
+        helper::start(self.config(), "__network", &(config, attachment))
+            .map(drop)
+            .cannot("start the network")
     }
 }
 
