@@ -1,6 +1,7 @@
 //! Gets together what a VM boots from, and hands it to the host.
 
-use std::io::Read;
+use std::fs::File;
+use std::io::{Cursor, Read, Seek, SeekFrom};
 use std::path::Path;
 
 use ramet_guest::Stock;
@@ -38,7 +39,9 @@ impl Ramet {
             }
             Guest::Linux { image, kernel } => {
                 let kernel = kernel.as_deref().map(|path| self.store_kernel(path)).transpose()?;
-                let mut new = self.linux_vm(name.clone(), &self.image(image)?, shape, kernel)?;
+                let image = self.image(image)?;
+                let mut new = self.linux_vm(name.clone(), &image, shape, kernel)?;
+                self.remember(&image)?;
                 new.grants = grants;
                 new
             }
@@ -89,13 +92,13 @@ impl Ramet {
             crate::local::check_linux_guests()?;
         }
         let stock = self.stock()?;
-        let part = |kind: &str, bytes: &dyn Fn() -> Result<Vec<u8>>| {
-            self.store_as(Name::internal(kind, stock.id()), bytes)
-        };
+        let (path, name) = (stock.kernel(), |kind| Name::internal(kind, stock.id()));
+        let open = || File::open(&path).cannot(format_args!("read {}", path.display()));
+        let initramfs = || stock.initramfs().map(Cursor::new).map_err(Error::failed);
         Ok(BootFiles {
             stock: kernel.is_none(),
-            kernel: kernel.map_or_else(|| part("kernel", &|| read(&stock.kernel())), Ok)?,
-            initrd: Some(part("initrd", &|| stock.initramfs().map_err(Error::failed))?),
+            kernel: kernel.map_or_else(|| self.store_as(name("kernel"), open), Ok)?,
+            initrd: Some(self.store_as(name("initrd"), initramfs)?),
             cmdline: COMMAND_LINE.into(),
         })
     }
@@ -106,13 +109,18 @@ impl Ramet {
     }
 
     fn store(&self, bytes: &[u8]) -> Result<Name> {
-        self.store_as(Name::internal("file", blake3::hash(bytes)), &|| Ok(bytes.into()))
+        self.store_as(Name::internal("file", blake3::hash(bytes)), || Ok(Cursor::new(bytes)))
     }
 
-    fn store_as(&self, name: Name, bytes: &dyn Fn() -> Result<Vec<u8>>) -> Result<Name> {
+    fn store_as<R: Read + Seek>(
+        &self,
+        name: Name,
+        open: impl FnOnce() -> Result<R>,
+    ) -> Result<Name> {
         if !self.host().has_blob(name.clone())? {
-            let (bytes, _step) = (bytes()?, self.progress().step("storing the kernel"));
-            self.host().put_blob(name.clone(), bytes.len() as u64, &mut &bytes[..])?;
+            let (mut input, _step) = (open()?, self.progress().step("storing the kernel"));
+            let size = input.seek(SeekFrom::End(0)).and_then(|size| input.rewind().map(|()| size));
+            self.host().put_blob(name.clone(), size.cannot("read the kernel")?, &mut input)?;
         }
         Ok(name)
     }
@@ -129,7 +137,7 @@ pub fn stock(config: &Config, progress: &Progress) -> Result<Stock> {
 
 fn read(path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    let size = std::fs::File::open(path).and_then(|file| match file.metadata()?.len() {
+    let size = File::open(path).and_then(|file| match file.metadata()?.len() {
         size if size > MAX_BOOT_FILE => Ok(size),
         _ => file.take(MAX_BOOT_FILE + 1).read_to_end(&mut bytes).map(|size| size as u64),
     });

@@ -11,8 +11,12 @@ use ramet_snapshot::PAGE;
 use crate::copy::{is_hang_up, pour, tool};
 use crate::error::Context;
 use crate::image::Image;
-use crate::local::{BootFiles, Folder, NewVm};
-use crate::{Error, Name, Ramet, Result, Shape, Throwaway};
+use crate::local::{BootFiles, Folder, Linux, NewVm};
+use crate::{Error, ErrorKind, Name, Ramet, Result, Shape, Throwaway};
+
+/// A guest fills whatever RAM it has with cached pages, so this is what bounds an import's memory.
+/// Debian's cloud kernel needs 70 MiB to boot, and gives back half of that.
+const UNPACKER_MEMORY: u64 = 76 << 20;
 
 impl Ramet {
     /// The snapshot that [`Self::run`] takes for `image` in this shape. It is built on first use.
@@ -20,9 +24,34 @@ impl Ramet {
         self.template_of(&self.image(image)?, shape)
     }
 
-    pub(crate) fn template_of(&self, image: &Image, shape: &Shape) -> Result<Name> {
+    /// Gives `start` what [`Self::template`] would return, without first checking a template that
+    /// is likely to be there. The outer error is the image's, and the inner one is from `start`.
+    pub fn with_template<T>(
+        &self,
+        image: &str,
+        shape: &Shape,
+        start: impl Fn(&Name) -> Result<T>,
+    ) -> Result<Result<T>> {
+        let image = self.image(image)?;
+        if self.is_remembered(&image)? {
+            let name = self.template_name(&image, shape)?;
+            match start(&name) {
+                // Another caller may have built it since, so asking again would not tell.
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                Err(_) if !self.host().can_restore(name)? => {}
+                started => return Ok(started),
+            }
+        }
+        Ok(start(&self.template_of(&image, shape)?))
+    }
+
+    fn template_name(&self, image: &Image, shape: &Shape) -> Result<Name> {
         let hardware = (shape.vcpus()?, shape.layout()?, image.disk_pages(shape.disk)?);
-        let name = image.product((self.stock()?.id(), hardware));
+        Ok(image.product((self.stock()?.id(), hardware)))
+    }
+
+    pub(crate) fn template_of(&self, image: &Image, shape: &Shape) -> Result<Name> {
+        let name = self.template_name(image, shape)?;
         self.build_once(
             &name,
             |name| self.host().can_restore(name),
@@ -49,21 +78,25 @@ impl Ramet {
             || {
                 let (blank, linux) = (self.blank_disk(pages)?, image.linux(pages));
                 let _step = self.progress().step(&format!("unpacking {}", image.name));
-                let linux = crate::local::Linux { defaults: Default::default(), ..linux };
-                let new = Self::linux_vm_on(
-                    Name::generate("unpack"),
-                    blank,
-                    linux,
-                    &Shape::default(),
-                    boot.clone(),
-                )?;
-                let vm = self.boot_throwaway(new)?;
+                let linux = Linux { defaults: Default::default(), ..linux };
+                let vm = self.boot_unpacker(&blank, &linux, boot)?;
                 self.for_each_layer(image, |layer| self.apply_layer(vm.name(), layer))?;
                 self.host().seal_disk(vm.name().clone(), name.clone())
             },
         )?;
-        self.remember(image)?;
+        // An image that the name stands for already is kept until this one is known to work.
+        self.remember_if_new(image)?;
         Ok(name)
+    }
+
+    /// A kernel that is not ours, or that is too large for a small VM, gets the default one.
+    fn boot_unpacker(&self, blank: &Name, linux: &Linux, boot: &BootFiles) -> Result<Throwaway> {
+        let with = |memory| {
+            let (name, shape) = (Name::generate("unpack"), Shape { memory, ..Default::default() });
+            let new = Self::linux_vm_on(name, blank.clone(), linux.clone(), &shape, boot.clone());
+            self.boot_throwaway(new?)
+        };
+        if boot.stock { with(Some(UNPACKER_MEMORY)).or_else(|_| with(None)) } else { with(None) }
     }
 
     fn blank_disk(&self, pages: u64) -> Result<Name> {

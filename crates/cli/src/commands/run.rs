@@ -98,13 +98,12 @@ fn start_from<T>(
         }
     }
     let shape = Shape { cpus, memory: options.memory, ..Default::default() };
-    let template = match ramet.template(source, &shape) {
+    match ramet.with_template(source, &shape, |template| start(template, options.clone())) {
         Err(error) if snapshot.is_some() && source != "builtin" => {
             bail!("there is no snapshot named {source}, and as an image: {error}")
         }
-        other => other?,
-    };
-    Ok(start(&template, options)?)
+        started => Ok(started??),
+    }
 }
 
 #[derive(clap::Args)]

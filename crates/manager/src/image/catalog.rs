@@ -45,7 +45,9 @@ impl Ramet {
     /// Fetches what `image` names now, and builds its template in the default shape.
     pub fn pull_image(&self, image: &str) -> Result<ImageInfo> {
         let image = self.fresh_image(image)?;
-        self.template_of(&image, &Shape::default())?;
+        let known = self.catalog_entry(&image.name)?.is_some();
+        self.template_of(&image, &Shape::default())
+            .inspect_err(|_| _ = self.abandon(&image, known))?;
         self.catalog_entry(&image.name)?.map(Into::into).ok_or_else(|| missing(&image.name))
     }
 
@@ -60,9 +62,29 @@ impl Ramet {
     pub fn remove_image(&self, image: &str) -> Result<()> {
         let (name, _) = identify(image)?;
         self.release(&self.catalog_entry(&name)?.ok_or_else(|| missing(&name))?)?;
-        found(std::fs::remove_file(self.catalog_path(&name)))
-            .map(drop)
-            .cannot(format_args!("remove {name}"))
+        self.forget(&name)
+    }
+
+    /// Takes out what a pull that failed had stored. A name that was `known` stands for what it did.
+    fn abandon(&self, image: &Image, known: bool) -> Result<()> {
+        if !known {
+            self.forget(&image.name)?;
+        }
+        let listed = self.catalog()?.iter().any(|entry| entry.digest == image.digest);
+        if listed { Ok(()) } else { self.host().remove_family(family(&image.digest)) }
+    }
+
+    fn forget(&self, name: &str) -> Result<()> {
+        let removed = found(std::fs::remove_file(self.catalog_path(name)));
+        removed.map(drop).cannot(format_args!("remove {name}"))
+    }
+
+    pub(crate) fn is_remembered(&self, image: &Image) -> Result<bool> {
+        Ok(self.catalog_entry(&image.name)?.is_some_and(|entry| entry.digest == image.digest))
+    }
+
+    pub(crate) fn remember_if_new(&self, image: &Image) -> Result<()> {
+        self.catalog_entry(&image.name)?.map_or_else(|| self.remember(image), |_| Ok(()))
     }
 
     /// Enters an image whose disk is stored, and drops what its name stood for before.
