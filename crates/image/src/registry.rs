@@ -295,12 +295,11 @@ impl Download<'_> {
         })?;
         let repeated = if response.status() == 206 { 0 } else { self.offset };
         let mut body = response.into_body().into_reader();
-        io::copy(&mut body.by_ref().take(repeated), &mut io::sink())
-            .map_err(|error| self.cut_off(&error))?;
+        io::copy(&mut body.by_ref().take(repeated), &mut io::sink())?;
         Ok(body)
     }
 
-    fn cut_off(&self, error: &io::Error) -> io::Error {
+    fn cut_off(&self, error: &dyn std::error::Error) -> io::Error {
         io::Error::other(format!(
             "the download from {} was cut off after {} of {} bytes ({error}); try again",
             self.registry.reference.registry, self.offset, self.size
@@ -311,8 +310,8 @@ impl Download<'_> {
 impl Read for Download<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
-            let mut body =
-                self.body.take().map_or_else(|| self.request(), Ok).map_err(io::Error::other)?;
+            let body = self.body.take().map_or_else(|| self.request(), Ok);
+            let mut body = body.map_err(|error| self.cut_off(&error))?;
             match body.read(buffer) {
                 Ok(count) => {
                     self.offset += count as u64;
