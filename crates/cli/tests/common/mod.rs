@@ -57,6 +57,11 @@ impl Home {
         Self { path: tempfile::tempdir_in(scratch()).unwrap().keep(), host: "native" }
     }
 
+    /// An emulated host that no other test uses.
+    pub fn emulated_apart() -> Self {
+        Self { path: tempfile::tempdir_in(scratch()).unwrap().keep(), host: "emulated" }
+    }
+
     /// The one emulated host that tests share. Each run starts it afresh.
     pub fn emulated() -> &'static Self {
         static HOME: OnceLock<Home> = OnceLock::new();

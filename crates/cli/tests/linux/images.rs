@@ -1,8 +1,10 @@
 //! Real images, from a real registry and from files.
 
 use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::{Shutdown, TcpStream};
 use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
 
 use ramet_files::{Entry, Kind, Reader, Writer};
 
@@ -149,6 +151,91 @@ fn an_image_that_cannot_be_pulled_says_why_and_is_not_listed() {
     flip(&registry.blobs()[0]);
     refusal(&mut registry.ramet(&format!("image pull {image}")), "corrupt");
     assert!(!Home::linux().names("image ls").iter().any(|name| name.contains("faulty")));
+}
+
+/// The most memory that a process has had, from the text of its `status`.
+fn peak_mib(status: &str) -> f64 {
+    let kib = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
+    kib.parse::<f64>().unwrap() / 1024.0
+}
+
+#[test]
+fn an_import_takes_under_100_mib_and_one_that_is_cut_off_leaves_nothing() {
+    let (home, registry, work) = (Home::linux(), Registry::start(), tempfile::tempdir().unwrap());
+    let small =
+        (0..scaled(100, 100_000)).map(|index| file(&format!("small/{}/{index}", index / 10), 1));
+    let entries: Vec<_> = small.chain([file("large", scaled(64 << 20, 512 << 20))]).collect();
+    write_layer(&work.path().join("first.tar"), &entries);
+    shell(
+        work.path(),
+        "head -c 8M /dev/urandom > noise; tar -cf last.tar noise; umoci init --layout l; umoci new --image l:t
+         for layer in first last; do umoci raw add-layer --image l:t $layer.tar; done",
+    );
+    registry.upload(work.path(), "l:t", "stalled:t");
+    // The first layer shrinks to less than this, and has been applied when the last is asked for.
+    let (address, stalled) = registry.stalling_after(6 << 20);
+    let image = format!("{address}/stalled:t");
+    let mut pull = registry.ramet(&format!("image pull {image}"));
+    let mut pull = pull.stderr(Stdio::piped()).spawn().unwrap();
+    let connection = loop {
+        if let Ok(connection) = stalled.recv_timeout(Duration::from_millis(100)) {
+            break connection;
+        }
+        assert!(pull.try_wait().unwrap().is_none(), "{:?}", pull.wait_with_output());
+    };
+
+    let unpacker = || {
+        let vms = home.json("ls --json");
+        vms.as_array().unwrap().iter().find(|vm| vm["image"] == *image).map(|vm| vm["pid"].clone())
+    };
+    let status = |pid: &dyn std::fmt::Display| format!("cat /proc/{pid}/status");
+    let of_vmm = status(&unpacker().unwrap());
+    let vmm =
+        if home.is_emulated() { home.sh("host exec", &of_vmm) } else { shell(scratch(), &of_vmm) };
+    let peaks = [peak_mib(&vmm), peak_mib(&shell(scratch(), &status(&pull.id())))];
+    connection.shutdown(Shutdown::Both).unwrap();
+    let output = pull.wait_with_output().unwrap();
+    println!("the VMM and the command peaked at {peaks:.1?} MiB");
+    assert!(peaks.iter().sum::<f64>() < 100.0);
+
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(125) && said.contains("was cut off after"), "{said}");
+    assert!(unpacker().is_none() && !home.names("image ls").contains(&image));
+}
+
+#[test]
+#[ignore = "starts an emulated host of its own; make test-long runs it"]
+fn a_pull_onto_a_full_disk_says_so_and_leaves_the_store_as_it_was() {
+    let (home, registry, work) =
+        (Home::emulated_apart(), Registry::start(), tempfile::tempdir().unwrap());
+    let inside = |script: &str| home.sh("host exec", script);
+    let snapshot = format!("{}/snapshot", registry.address);
+    let saved = home.start_one("boot vm builtin").save();
+    stdout(&mut registry.ramet_in(&home, &format!("snapshot push {saved} {snapshot}")));
+    shell(work.path(), "mkdir root; head -c 24M /dev/urandom > root/noise");
+    let pull_image = format!("image pull {}/root", work.path().display());
+
+    // Blank disks are shared by all images of a size.
+    let stored = || {
+        (
+            inside("find /store -type f ! -name filler ! -path '*_blank*' | sort"),
+            home.ok("image ls"),
+        )
+    };
+    let before = stored();
+    for (free_mib, line, cause) in [
+        (12, format!("snapshot pull pulled {snapshot}"), "No space left"),
+        // There is no room for the unpacking VM's writes, and then none for the template.
+        (12, pull_image.clone(), "disk is probably full"),
+        (70, pull_image, "No space left"),
+    ] {
+        inside(&format!(
+            "cd /store; rm -f filler; sync
+             fallocate -l $(($(stat -f -c '%a * %S' .) - ({free_mib} << 20))) filler"
+        ));
+        refusal(&mut registry.ramet_in(&home, &line), cause);
+        assert_eq!(stored(), before, "{line}, with {free_mib} MiB free");
+    }
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream, UdpSocket};
 
 use crate::common::{Home, Vm, eventually, scaled, stdout};
+use crate::registry::shell;
 use crate::{warm, warm_clone};
 
 /// The guest knows it as 10.0.2.2.
@@ -23,6 +24,18 @@ fn greeter() -> u16 {
 
 fn dial(port: u16) -> String {
     format!("nc 10.0.2.2 {port} 2>&1; true")
+}
+
+/// The seccomp mode of each process that holds the other end of a connection on loopback.
+fn filters_at_far_end(stream: &TcpStream) -> String {
+    let (near, far) = (stream.local_addr().unwrap().port(), stream.peer_addr().unwrap().port());
+    let script = format!(
+        r#"inode=$(awk '$2 ~ /:{far:04X}$/ && $3 ~ /:{near:04X}$/ {{ print $10 }}' /proc/net/tcp)
+        for fds in $(find /proc/[0-9]*/fd -lname "socket:?$inode?" -printf '%h\n'); do
+            awk '/^Seccomp:/ {{ print $2 }}' $fds/../status
+        done"#
+    );
+    shell("/".as_ref(), &script)
 }
 
 fn clone_with(flags: &str) -> Vm<'static> {
@@ -124,6 +137,20 @@ fn a_published_port_needs_no_network_and_lasts_as_long_as_its_vm() {
     assert!(first.starts_with("127.0.0.1:"));
     assert_eq!(echo(&first), "echo");
 
+    let mut stream = TcpStream::connect(&first).unwrap();
+    stream.write_all(b"?").and_then(|()| stream.read_exact(&mut [0])).unwrap();
+    eventually("only a confined process holds the connection", || {
+        filters_at_far_end(&stream) == "2"
+    });
+    let mut data = vec![0; scaled(2 << 20, 64 << 20)];
+    fastrand::Rng::with_seed(2).fill(&mut data);
+    let mut back = Vec::new();
+    std::thread::scope(|scope| {
+        scope.spawn(|| (&stream).write_all(&data).and_then(|()| stream.shutdown(Shutdown::Write)));
+        (&stream).read_to_end(&mut back).unwrap();
+    });
+    assert!(back == data);
+
     home.refuses(&format!("clone {} --name rival -p {first}:7", warm()), "in use");
     home.refuses("inspect rival", "no VM named");
 
@@ -131,6 +158,45 @@ fn a_published_port_needs_no_network_and_lasts_as_long_as_its_vm() {
     eventually("the port is free", || TcpListener::bind(&first).is_ok());
     home.ok(&format!("resume {vm}"));
     assert_eq!(echo(&address()), "echo");
+}
+
+#[test]
+fn many_clones_at_once_each_have_a_network() {
+    let (home, (listener, port), count) = (Home::linux(), listener(), scaled(3, 64));
+    let clones = home.start(&format!("clone {} -n {count} --allow 127.0.0.1:{port}", warm()));
+    let call = format!("nc 10.0.2.2 {port} -e sh -c 'hostname; read word; echo $word $HOSTNAME'");
+    let streams: Vec<_> = clones
+        .iter()
+        .map(|clone| {
+            home.sh(&format!("exec -d {clone}"), &call);
+            BufReader::new(listener.accept().unwrap().0)
+        })
+        .collect();
+    for (clone, mut stream) in clones.iter().zip(streams) {
+        stream.get_mut().write_all(b"still\n").unwrap();
+        assert_eq!(std::io::read_to_string(stream).unwrap(), format!("{clone}\nstill {clone}\n"));
+    }
+}
+
+/// Inside the emulated host, Ramet joins a VM to its network as it does on hardware: with no tunnel.
+#[test]
+fn a_network_and_a_port_work_beside_their_vm() {
+    let home = Home::linux();
+    let script = format!(
+        "export RAMET_HOME=/store; nc -l -p 7001 -e echo out &
+         ramet clone {} --name beside --allow 127.0.0.1:7001 -p 7002:7 >/dev/null
+         ramet exec beside -- sh -c 'nc 10.0.2.2 7001; nc 10.0.2.2 7002 2>/dev/null'
+         ramet exec -d beside -- nc -l -p 7 -e echo in >/dev/null
+         until nc 127.0.0.1 7002 | grep in; do usleep 50000; done
+         ramet logs beside | grep -o 'denied TCP to [0-9.:]*[0-9]'; ramet rm -f beside >/dev/null",
+        warm()
+    );
+    if home.is_emulated() {
+        assert_eq!(
+            home.sh("host exec --timeout 600s", &script),
+            "out\nin\ndenied TCP to 127.0.0.1:7002"
+        );
+    }
 }
 
 #[test]

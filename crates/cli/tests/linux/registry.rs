@@ -1,8 +1,10 @@
 //! Debian's `docker-registry` on loopback, with a login.
 
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Read};
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::{Arc, OnceLock, mpsc};
 
 use tempfile::TempDir;
 
@@ -14,6 +16,11 @@ pub const LOGIN: &str = "me:secret";
 #[track_caller]
 pub fn shell(folder: &Path, script: &str) -> String {
     stdout(Command::new("sh").args(["-ec", script]).current_dir(folder))
+}
+
+fn log_in(folder: &Path, address: &str) {
+    let flags = "--tls-verify=false --authfile config.json -u me -p secret";
+    shell(folder, &format!("skopeo login {flags} {address}"));
 }
 
 pub struct Registry {
@@ -43,16 +50,17 @@ impl Registry {
             })
             .unwrap();
         std::thread::spawn(|| log.count());
-        let login = format!(
-            "skopeo login --tls-verify=false --authfile config.json -u me -p secret {address}"
-        );
-        shell(folder.path(), &login);
+        log_in(folder.path(), &address);
         Self { address, folder, server }
     }
 
     /// A `ramet` command that is logged in, and may go online.
     pub fn ramet(&self, line: &str) -> Command {
-        let mut command = Home::linux().command(line);
+        self.ramet_in(Home::linux(), line)
+    }
+
+    pub fn ramet_in(&self, home: &Home, line: &str) -> Command {
+        let mut command = home.command(line);
         command.env("DOCKER_CONFIG", self.folder.path()).env("RAMET_OFFLINE", "false");
         command
     }
@@ -67,6 +75,36 @@ impl Registry {
             ),
         );
         reference
+    }
+
+    /// Another address for it, where the first connection to bring `bytes` stalls. That one is then
+    /// sent to the receiver, and once it is shut down, nothing answers any more.
+    pub fn stalling_after(&self, bytes: u64) -> (String, mpsc::Receiver<TcpStream>) {
+        let (listener, target) = (TcpListener::bind("127.0.0.1:0").unwrap(), self.address.clone());
+        let (address, (stall, stalled)) = (listener.local_addr().unwrap(), mpsc::channel());
+        let broken = Arc::new(OnceLock::new());
+        std::thread::spawn(move || {
+            for client in listener.incoming().map(Result::unwrap) {
+                if broken.get().is_some() {
+                    return;
+                }
+                let server = TcpStream::connect(&target).unwrap();
+                let (mut from, mut to) = (client.try_clone().unwrap(), server.try_clone().unwrap());
+                std::thread::spawn(move || {
+                    io::copy(&mut from, &mut to).and(to.shutdown(Shutdown::Write))
+                });
+                let (stall, broken) = (stall.clone(), broken.clone());
+                std::thread::spawn(move || {
+                    if io::copy(&mut server.take(bytes), &mut &client)
+                        .is_ok_and(|sent| sent == bytes)
+                    {
+                        _ = (broken.set(()), stall.send(client));
+                    }
+                });
+            }
+        });
+        log_in(self.folder.path(), &address.to_string());
+        (address.to_string(), stalled)
     }
 
     /// The files of all blobs, largest first.
