@@ -17,7 +17,9 @@ use serde::{Deserialize, Serialize};
 use crate::error::Context;
 use crate::local::{BootFiles, FirstRequest, Local, NewVm};
 use crate::name::Id;
-use crate::{Check, Clones, Grants, Name, Port, RestoreOptions, Result, SnapshotInfo, VmInfo};
+use crate::{
+    Check, Clones, Grants, Name, Policy, Port, RestoreOptions, Result, SnapshotInfo, VmInfo,
+};
 
 #[derive(Debug)]
 pub enum Host {
@@ -118,6 +120,7 @@ calls! {
         record_ports(name: Name, ports: Vec<Port>) -> ();
         gc(dry_run: bool) -> Vec<String>;
         doctor() -> Vec<Check>;
+        set_network(name: Name, policy: Option<Policy>) -> ();
     }
     uploads {
         put_blob(name: Name, size: u64) -> ();

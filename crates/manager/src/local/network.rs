@@ -11,7 +11,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 use super::Local;
 use super::vm::{LOG, PATIENCE, Seen};
 use crate::error::Context;
-use crate::{Name, Port, Result};
+use crate::{Error, ErrorKind, Name, Policy, Port, Result, State};
 
 /// Room for a TCP window of packets.
 const LINK_BUFFER: usize = 1 << 20;
@@ -35,6 +35,19 @@ impl Local {
         let log = vm.folder.writable(LOG, OFlags::APPEND).cannot("open the VM's log")?;
         let link: Option<Fd> = vm.vmm().ask(&Request::TakeLink, PATIENCE)?;
         Ok(link.map(|link| (link.take(), log)))
+    }
+
+    pub fn set_network(&self, name: Name, policy: Option<Policy>) -> Result<()> {
+        let mut vm = self.lock(&name)?;
+        let state = vm.record.state;
+        if !matches!(state, State::Hibernated | State::Stopped) {
+            let why = format_args!("VM {name} is {state}; hibernate it to change its network");
+            return Err(Error::new(ErrorKind::WrongState, why));
+        }
+        vm.record_mut().grants.network = policy;
+        self.regrant(vm.record_mut(), Default::default())?;
+        vm.enter(state)?;
+        vm.sync_if_lasting([])
     }
 
     pub fn record_ports(&self, name: Name, ports: Vec<Port>) -> Result<()> {

@@ -10,9 +10,14 @@ pub mod stack;
 
 pub use ports::Port;
 
-use crate::{Ramet, Result, VmInfo};
+use crate::{Name, Policy, Ramet, Result, VmInfo};
 
 impl Ramet {
+    /// Replaces what a hibernated or stopped VM may reach once it runs again.
+    pub fn set_network(&self, vm: &Name, policy: Option<Policy>) -> Result<()> {
+        self.host().set_network(vm.clone(), policy)
+    }
+
     /// Starts what a VM was granted and does not have yet.
     pub(crate) fn wire_up(&self, mut vm: VmInfo) -> Result<VmInfo> {
         if let Some(policy) = &vm.network {
