@@ -40,6 +40,13 @@ pub enum Policy {
     Public,
     /// Only what the rules list.
     Only(Vec<Rule>),
+    /// One of the others, less the addresses that `deny` lists and `unless` does not.
+    Except {
+        /// The rules of [`Self::Only`], or none for [`Self::Public`].
+        only: Option<Vec<Rule>>,
+        deny: Vec<Rule>,
+        unless: Vec<Rule>,
+    },
 }
 
 /// `NAME`, `*.NAME`, `ADDRESS` or `CIDR`, with an optional `:PORT`.
@@ -76,6 +83,8 @@ pub enum Denial {
     NotListed,
     #[error("it is not a unicast address")]
     Unroutable,
+    #[error("a deny rule lists it")]
+    Denied,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -86,10 +95,29 @@ pub struct ParseRuleError {
 }
 
 impl Policy {
+    /// Takes addresses away, and never adds one: `unless` only makes exceptions to `deny`.
+    /// It replaces what an earlier call took.
+    #[must_use]
+    pub fn without(self, deny: Vec<Rule>, unless: Vec<Rule>) -> Self {
+        match self.listed().map(Vec::from) {
+            only if deny.is_empty() => only.map_or(Self::Public, Self::Only),
+            only => Self::Except { only, deny, unless },
+        }
+    }
+
+    /// The rules outside which nothing is allowed, if it has such.
+    pub fn listed(&self) -> Option<&[Rule]> {
+        match self {
+            Self::Public => None,
+            Self::Only(rules) => Some(rules),
+            Self::Except { only, .. } => only.as_deref(),
+        }
+    }
+
     /// Whether the guest may look up `name`, given in lower case with no final dot.
     pub fn check_name(&self, name: &str) -> Result<(), Denial> {
-        match self {
-            Self::Only(rules) if !rules.iter().any(|rule| rule.target.names(name)) => {
+        match self.listed() {
+            Some(rules) if !rules.iter().any(|rule| rule.target.names(name)) => {
                 Err(Denial::NotListed)
             }
             _ => Ok(()),
@@ -117,16 +145,42 @@ impl Policy {
                     (target, None) => to.names.iter().any(|name| target.names(name)),
                 }
         };
-        match (self, reserved) {
-            (Self::Only(rules), _) if rules.iter().any(opens) => Ok(()),
+        if let Self::Except { deny, unless, .. } = self
+            && deny.iter().any(|rule| rule.closes(to.address, port))
+            && !unless.iter().any(opens)
+        {
+            return Err(Denial::Denied);
+        }
+        match (self.listed(), reserved) {
+            (Some(rules), _) if rules.iter().any(opens) => Ok(()),
             (_, Some((_, what))) => Err(Denial::NotPublic(what)),
-            (Self::Only(_), None) => Err(Denial::NotListed),
-            (Self::Public, None) => Ok(()),
+            (Some(_), None) => Err(Denial::NotListed),
+            (None, None) => Ok(()),
         }
     }
 }
 
+impl Rule {
+    /// Where its range starts. A rule for names has none.
+    pub fn first_address(&self) -> Option<Ipv4Addr> {
+        self.target.range().map(|range| range.network())
+    }
+
+    /// As a deny rule. With no port given, whether it closes all of them.
+    fn closes(&self, address: Ipv4Addr, port: Option<u16>) -> bool {
+        // Whoever wrote it may have had the guest's name for the host in mind.
+        let for_guest = if address == Ipv4Addr::LOCALHOST { crate::GATEWAY } else { address };
+        let covers = |range: Ipv4Net| range.contains(&address) || range.contains(&for_guest);
+        self.port.is_none_or(|listed| Some(listed) == port)
+            && self.target.range().is_some_and(covers)
+    }
+}
+
 impl Target {
+    fn range(&self) -> Option<Ipv4Net> {
+        if let Self::Range(range) = self { Some(*range) } else { None }
+    }
+
     fn names(&self, name: &str) -> bool {
         match self {
             Self::Name(listed) => name == listed,
@@ -288,6 +342,39 @@ mod tests {
             ("*.a.example", "1.2.3.4:80", "evil-a.example", false),
         ] {
             assert_eq!(allows(rules, to, name, false), allowed, "{rules} for {to} ({name})");
+        }
+    }
+
+    #[test]
+    fn deny_rules_take_addresses_away_and_their_exceptions_add_none() {
+        let rules =
+            |text: &str| text.split_whitespace().map(|rule| rule.parse().unwrap()).collect();
+        for (granted, deny, unless, to, port, allowed) in [
+            ("", "1.2.3.0/24", "", "1.2.3.4", Some(80), false),
+            ("", "1.2.3.0/24", "", "1.2.3.4", None, false),
+            ("", "1.2.3.0/24", "", "1.2.4.4", Some(80), true),
+            ("", "1.2.3.0/24", "", "10.0.0.1", Some(80), false),
+            ("", "1.2.3.4:25", "", "1.2.3.4", Some(25), false),
+            ("", "1.2.3.4:25", "", "1.2.3.4", Some(80), true),
+            ("", "1.2.3.4:25", "", "1.2.3.4", None, true),
+            ("", "1.2.3.0/24", "1.2.3.4:443", "1.2.3.4", Some(443), true),
+            ("", "1.2.3.0/24", "1.2.3.4:443", "1.2.3.4", None, true),
+            ("", "1.2.3.0/24", "1.2.3.4:443", "1.2.3.4", Some(80), false),
+            ("", "10.0.0.0/8", "10.0.0.1", "10.0.0.1", Some(80), false),
+            ("1.2.3.4", "1.2.0.0/16", "1.2.3.0/24", "1.2.3.4", Some(80), true),
+            ("1.2.3.4", "1.2.0.0/16", "1.2.3.0/24", "1.2.3.5", Some(80), false),
+            ("a.example", "1.2.3.4", "", "1.2.3.4", Some(80), false),
+            ("a.example", "1.2.3.4", "", "1.2.3.5", Some(80), true),
+            ("10.1.0.0/16", "8.0.0.0/5", "", "10.1.2.3", Some(80), false),
+            ("127.0.0.1", "127.0.0.0/8", "", "127.0.0.1", Some(80), false),
+            ("127.0.0.1", "10.0.2.2", "", "127.0.0.1", Some(80), false),
+            ("127.0.0.1", "10.0.2.3", "", "127.0.0.1", Some(80), true),
+        ] {
+            let policy = policy(granted).without(rules(deny), rules(unless));
+            let names = &["a.example".to_owned()];
+            let place = Destination { address: to.parse().unwrap(), is_host: false, names };
+            assert_eq!(policy.check(place, port).is_ok(), allowed, "{policy:?} for {to} {port:?}");
+            assert_eq!(policy.check_name("b.example").is_ok(), granted.is_empty());
         }
     }
 
