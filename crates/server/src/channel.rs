@@ -90,6 +90,9 @@ impl Channel {
     }
 }
 
+/// It starts with E2B's words, which clients look for.
 fn lost() -> Error {
-    Error::unreachable("the sandbox was killed, paused or rewound during the request")
+    Error::unreachable(
+        "the sandbox was killed or reached its end of life, or was paused or rewound",
+    )
 }

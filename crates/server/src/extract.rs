@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, header};
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use tower_http::timeout::TimeoutError;
 
 use crate::{Error, Result};
 
@@ -22,7 +23,7 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
         let bytes = axum::body::to_bytes(request.into_body(), MAX_JSON).await;
-        parse(&bytes.map_err(|_| over_limit())?).map(Self)
+        parse(&bytes.map_err(|why| stalled(&why).unwrap_or_else(over_limit))?).map(Self)
     }
 }
 
@@ -35,6 +36,17 @@ impl<T: Serialize> IntoResponse for Json<T> {
 
 pub fn over_limit() -> Error {
     Error::too_large("a message may hold up to 2 MiB; send more as a file, or in parts")
+}
+
+/// The refusal of a body that broke off because its client fell silent.
+pub fn stalled(why: &(dyn std::error::Error + 'static)) -> Option<Error> {
+    std::iter::successors(Some(why), |why| why.source()).any(|why| why.is::<TimeoutError>()).then(
+        || {
+            let why =
+                "the rest of the request did not come; send it sooner, or raise --client-timeout";
+            Error::new(StatusCode::REQUEST_TIMEOUT, why)
+        },
+    )
 }
 
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
@@ -71,13 +83,15 @@ impl TryFrom<BTreeMap<String, Value>> for NothingElse {
     type Error = Error;
 
     fn try_from(fields: BTreeMap<String, Value>) -> Result<Self> {
-        let asks = |value: &Value| match value {
+        let asks = |name: &str, value: &Value| match value {
             Value::Null => false,
+            // An empty list of these asks that no name be resolved.
+            _ if name == "dnsServers" => true,
             Value::Array(items) => !items.is_empty(),
             Value::Object(fields) => !fields.is_empty(),
             _ => true,
         };
-        match fields.iter().find(|(_, value)| asks(value)) {
+        match fields.iter().find(|(name, value)| asks(name, value)) {
             Some((name, _)) => Err(Error::unsupported(format_args!("`{name}`; leave it out"))),
             None => Ok(Self),
         }

@@ -9,6 +9,7 @@ mod error;
 mod extract;
 mod fleet;
 mod inside;
+mod listener;
 mod log;
 mod metrics;
 mod network;
@@ -16,11 +17,12 @@ mod proxy;
 mod route;
 mod secret;
 mod store;
+mod usage;
 
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
+use std::time::Duration;
 
-use axum::serve::ListenerExt;
 pub use error::{Error, Result};
 use fleet::Fleet;
 pub use fleet::Listed;
@@ -45,6 +47,9 @@ pub struct Settings {
     pub max_memory: u64,
     /// The most that one request may write into a sandbox, in bytes.
     pub max_upload: u64,
+    pub max_connections: u32,
+    /// How long a client may leave a connection idle, a request unfinished or an answer unread.
+    pub client_timeout: Duration,
 }
 
 /// A server that listens, and has taken charge of the sandboxes that an earlier one left.
@@ -69,6 +74,10 @@ impl Server {
                 "sandboxes' ports go through the server; leave out --publish",
             ));
         }
+        if !(1..=24 * 3600).contains(&settings.client_timeout.as_secs()) {
+            return Err(Error::invalid("--client-timeout must be from a second to a day"));
+        }
+        listener::reserve_descriptors(settings.max_connections)?;
         let store = store::Store::open(ramet.config())?;
         let bound = TcpListener::bind(asked).and_then(|socket| Ok((socket.local_addr()?, socket)));
         let (address, listener) = bound.map_err(|why| {
@@ -96,8 +105,8 @@ impl Server {
             let listener = tokio::net::TcpListener::from_std(self.listener)?;
             log::event("listen", serde_json::json!({ "address": self.address }));
             tokio::spawn(self.fleet.clone().supervise());
-            let listener = listener.tap_io(|socket| _ = socket.set_nodelay(true));
-            Ok(axum::serve(listener, route::router(self.fleet)).await?)
+            tokio::spawn(usage::sample_busy(self.fleet.clone()));
+            listener::serve(listener, route::router(self.fleet.clone()), &self.fleet.settings).await
         })
     }
 }

@@ -1,7 +1,7 @@
 //! Turns a client's network settings into a policy, or refuses them by name.
 
 use std::fmt::Display;
-use std::net::{Ipv4Addr, UdpSocket};
+use std::net::{Ipv4Addr, Ipv6Addr, UdpSocket};
 
 use ramet_net::{Denial, Destination, Policy, Rule};
 use serde::{Deserialize, Serialize};
@@ -29,6 +29,29 @@ pub struct Network {
     _rest: NothingElse,
 }
 
+/// New rules for a sandbox. Those that it leaves out are cleared.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Update {
+    allow_out: Option<Vec<String>>,
+    deny_out: Option<Vec<String>>,
+    #[serde(rename = "allow_internet_access")]
+    pub internet: Option<bool>,
+    #[serde(flatten)]
+    _rest: NothingElse,
+}
+
+impl Update {
+    pub fn onto(self, network: Network) -> Network {
+        let (allow_out, deny_out) = (self.allow_out, self.deny_out);
+        Network {
+            allow_out: allow_out.unwrap_or_default(),
+            deny_out: deny_out.unwrap_or_default(),
+            ..network
+        }
+    }
+}
+
 impl Network {
     /// `asked` is the client's word on internet access, and `offered` the operator's.
     pub fn policy(
@@ -47,44 +70,68 @@ impl Network {
                 "`{field}` needs a network, and this server gives none; start it with --net"
             ))
         };
-        let rules = self
-            .allow_out
-            .iter()
-            .map(|text| within(offered.ok_or_else(|| no_network("allowOut"))?, text, &is_host));
-        let rules = rules.collect::<Result<Vec<_>>>()?;
-        if asked == Some(false) || self.deny_out.iter().any(|rule| rule == EVERYTHING) {
-            return Ok((!rules.is_empty()).then_some(Policy::Only(rules)));
+        let allowed = self.allow_out.iter().map(|text| {
+            let rule = text.parse().map_err(|why| refusal("allowOut", why))?;
+            within(offered.ok_or_else(|| no_network("allowOut"))?, &rule, &is_host).map(|()| rule)
+        });
+        let allowed = allowed.collect::<Result<Vec<Rule>>>()?;
+        let denied = self.deny_out.iter().filter(|text| !is_ipv6(text)).map(|text| range(text));
+        let denied = denied.collect::<Result<Vec<_>>>()?;
+        if asked == Some(false) || denied.iter().any(|rule| rule.to_string() == EVERYTHING) {
+            return Ok((!allowed.is_empty()).then_some(Policy::Only(allowed)));
         }
-        match (offered, self.deny_out.first()) {
-            (None, _) if asked == Some(true) => Err(no_network("allow_internet_access")),
-            (Some(_), Some(rule)) => Err(Error::unsupported(format_args!(
-                "the `denyOut` rule {rule:?}; deny {EVERYTHING}, and list the rest in `allowOut`"
-            ))),
-            _ => Ok(offered.cloned()),
+        // It would read as the only name allowed, and restrict nothing. E2B refuses it too.
+        if let Some(name) = allowed.iter().find(|rule| rule.first_address().is_none()) {
+            let why = format_args!("the name {name} needs {EVERYTHING} in `denyOut`");
+            return Err(refusal("allowOut", why));
+        }
+        match offered {
+            None if asked == Some(true) => Err(no_network("allow_internet_access")),
+            _ => Ok(offered.map(|offered| offered.clone().without(denied, allowed))),
         }
     }
 }
 
+fn refusal(field: &str, why: impl Display) -> Error {
+    Error::invalid(format_args!("`{field}`: {why}"))
+}
+
+/// Guests reach no such address, so a rule against one holds already.
+fn is_ipv6(text: &str) -> bool {
+    text.split_once('/').map_or(text, |(address, _)| address).parse::<Ipv6Addr>().is_ok()
+}
+
+/// A guest could get round a denied name by knowing its address.
+fn range(text: &str) -> Result<Rule> {
+    let rule: Rule = text.parse().map_err(|why| refusal("denyOut", why))?;
+    let why = format_args!("{text:?} is a name, and only addresses can be denied");
+    rule.first_address().map(|_| rule).ok_or_else(|| refusal("denyOut", why))
+}
+
 /// On the command line, listing a private address opens it. A client must not have that power.
-fn within(offered: &Policy, text: &str, is_host: impl Fn(Ipv4Addr) -> bool) -> Result<Rule> {
-    let refuse = |why: &dyn Display| Error::invalid(format_args!("`allowOut`: {why}"));
-    let rule: Rule = text.parse().map_err(|why| refuse(&why))?;
-    if let Policy::Only(listed) = offered {
-        let unlisted =
-            || refuse(&format_args!("{text:?} is not among this server's --allow rules"));
-        return listed.contains(&rule).then_some(rule).ok_or_else(unlisted);
-    }
+fn within(offered: &Policy, rule: &Rule, is_host: impl Fn(Ipv4Addr) -> bool) -> Result<()> {
     // A rule opens a reserved range only by lying within it, and then so does its first address.
-    let canonical = String::from(rule.clone());
-    let Some(Ok(address)) = canonical.split(['/', ':']).next().map(str::parse) else {
-        return Ok(rule);
+    let check = |address| {
+        offered.check(Destination { address, is_host: is_host(address), names: &[] }, None)
     };
-    match offered.check(Destination { address, is_host: is_host(address), names: &[] }, None) {
-        Err(Denial::NotPublic(what)) => {
-            Err(refuse(&format_args!("{text:?} is {what}; sandboxes reach only public addresses")))
+    let why = match (offered.listed(), rule.first_address().map(check)) {
+        (Some(listed), _) if !listed.contains(rule) => {
+            "not among this server's --allow rules".into()
         }
-        _ => Ok(rule),
-    }
+        (None, Some(Err(Denial::NotPublic(what)))) => {
+            format!("{what}; sandboxes reach only public addresses")
+        }
+        _ => return Ok(()),
+    };
+    Err(refusal("allowOut", format_args!("{rule} is {why}")))
+}
+
+/// Whether a client could get `held` from a server that offers `offered`.
+pub fn covers(offered: Option<&Policy>, held: &Policy, is_host: impl Fn(Ipv4Addr) -> bool) -> bool {
+    offered.is_some_and(|offered| match held.listed() {
+        Some(rules) => rules.iter().all(|rule| within(offered, rule, &is_host).is_ok()),
+        None => offered.listed().is_none(),
+    })
 }
 
 /// Only an address of this machine can be bound. Nothing is sent.
@@ -109,13 +156,19 @@ mod tests {
     fn a_sandbox_gets_what_it_asked_for_within_what_the_operator_offers() {
         let rules = ["*.example.com", "93.0.0.0/8:443", EVERYTHING];
         let only = Some(Policy::Only(rules.map(|rule| rule.parse().unwrap()).into()));
+        let list = |rule: &str| vec![rule.parse().unwrap()];
+        let (deny, unless) = (list("93.0.0.0/8"), list("93.4.5.6"));
+        let except = Some(Policy::Except { only: None, deny, unless });
+        let lists = json!({ "denyOut": ["93.0.0.0/8", "::/0"], "allowOut": ["93.4.5.6"] });
         for (network, asked, offered, expected) in [
+            (lists, None, true, except),
+            (json!({ "denyOut": ["1.2.3.4/0"] }), None, true, None),
             (json!({}), None, false, None),
             (json!({}), None, true, Some(Policy::Public)),
             (json!({}), Some(false), true, None),
             (json!({ "denyOut": [EVERYTHING] }), Some(true), true, None),
             (json!({ "denyOut": ["93.0.0.0/8"] }), None, false, None),
-            (json!({ "allowOut": rules }), None, true, Some(Policy::Public)),
+            (json!({ "allowOut": ["93.4.5.6"] }), None, true, Some(Policy::Public)),
             (json!({ "allowOut": rules }), Some(false), true, only.clone()),
             (json!({ "allowOut": rules, "denyOut": [EVERYTHING] }), None, true, only),
         ] {
@@ -128,7 +181,10 @@ mod tests {
         for (network, offered, cause) in [
             (json!({}), false, "--net"),
             (json!({ "allowOut": ["example.com"] }), false, "`allowOut` needs"),
-            (json!({ "denyOut": ["93.0.0.0/8"] }), true, "`denyOut`"),
+            (json!({ "denyOut": ["example.com"] }), true, "only addresses can be denied"),
+            (json!({ "denyOut": [EVERYTHING, "1.2.3"] }), true, "not a network rule"),
+            (json!({ "allowOut": ["example.com"] }), true, "needs 0.0.0.0/0"),
+            (json!({ "dnsServers": [] }), true, "`dnsServers`"),
             (json!({ "rules": { "example.com": [] } }), true, "`rules`"),
             (json!({ "egressProxy": { "address": "x" } }), true, "`egressProxy`"),
             (json!({ "exposeLocalhostPorts": false }), true, "`exposeLocalhostPorts"),
@@ -151,6 +207,28 @@ mod tests {
         assert_eq!(ask(&[], Some(true)).unwrap(), Some(offered.clone()));
         assert_eq!(ask(&["a.example"], Some(false)).unwrap(), Some(list(&["a.example"])));
         assert!(ask(&["b.example"], None).unwrap_err().to_string().contains("--allow"));
+    }
+
+    #[test]
+    fn a_sandbox_from_a_more_generous_server_is_recognized() {
+        let rules = |text: &str| text.split(' ').map(|rule| rule.parse().unwrap()).collect();
+        let only = |text| Policy::Only(rules(text));
+        let narrowed = Policy::Public.without(rules("93.0.0.0/8"), Vec::new());
+        for (offered, held, expected) in [
+            (None, only("a.example"), false),
+            (Some(Policy::Public), narrowed.clone(), true),
+            (Some(Policy::Public), only("a.example 93.0.0.0/8"), true),
+            (Some(Policy::Public), only("a.example 10.1.2.3"), false),
+            (Some(only("a.example")), narrowed, false),
+            (Some(only("a.example 10.1.2.3")), only("10.1.2.3"), true),
+            (Some(only("a.example")), only("a.example b.example"), false),
+        ] {
+            assert_eq!(
+                covers(offered.as_ref(), &held, |_| false),
+                expected,
+                "{offered:?} {held:?}"
+            );
+        }
     }
 
     #[test]

@@ -8,6 +8,7 @@ use hyper_util::rt::TokioIo;
 use ramet_protocol::service::Service;
 
 use crate::channel::Guest;
+use crate::listener::Seat;
 use crate::route::{API_KEY, PORT_TOKEN, TOKEN};
 use crate::{Error, Result};
 
@@ -22,6 +23,7 @@ pub async fn forward(guest: &Guest, port: u16, mut request: Request) -> Result<R
     tokio::spawn(connection.with_upgrades());
 
     let (client, record) = (hyper::upgrade::on(&mut request), guest.sandbox.record());
+    let seat = request.extensions_mut().remove::<Seat>();
     let headers = request.headers_mut();
     // The guest must not learn what opens it, or anything else.
     headers.remove(PORT_TOKEN);
@@ -44,6 +46,7 @@ pub async fn forward(guest: &Guest, port: u16, mut request: Request) -> Result<R
     } else if may_upgrade {
         let server = hyper::upgrade::on(&mut response);
         tokio::spawn(async move {
+            let _seat = seat;
             if let (Ok(client), Ok(server)) = (client.await, server.await) {
                 let (mut client, mut server) = (TokioIo::new(client), TokioIo::new(server));
                 _ = tokio::io::copy_bidirectional(&mut client, &mut server).await;

@@ -11,8 +11,9 @@ use serde_json::json;
 use tower::ServiceExt;
 
 use crate::channel::Guest;
-use crate::extract::header;
+use crate::extract::{MAX_JSON, header};
 use crate::fleet::{Fleet, Keep, Phase, Sandbox};
+use crate::listener::Seat;
 use crate::{Error, Result, api, inside, log, proxy};
 
 /// Where SDKs expect a sandbox's own API. Nothing in the guest is asked for it.
@@ -55,6 +56,7 @@ async fn enter(State(door): State<Door>, request: Request) -> Response {
     let to = destination(request.headers(), door.fleet.settings.domain.as_deref().unwrap_or(""));
     let sandbox = to.as_ref().ok().and_then(|to| Some(to.as_ref()?.0.clone()));
     let (kind, outcome) = match to {
+        _ if request.extensions().get::<Seat>().is_none() => ("api", door.turn_away(request).await),
         Err(error) => ("api", Err(error)),
         Ok(Some((id, INSIDE_PORT))) => ("sandbox", door.go_inside(Some(&id), request).await),
         Ok(Some((id, port))) => ("port", door.go_to_port(&id, port, request).await),
@@ -77,6 +79,15 @@ async fn enter(State(door): State<Door>, request: Request) -> Response {
 }
 
 impl Door {
+    async fn turn_away(&self, request: Request) -> Result<Response> {
+        // Closing on unread bytes would reset the connection, and the client would miss the answer.
+        _ = axum::body::to_bytes(request.into_body(), MAX_JSON).await;
+        Err(Error::full(format_args!(
+            "this server allows {} connections; close some, or raise --max-connections",
+            self.fleet.settings.max_connections
+        )))
+    }
+
     async fn go_to_api(&self, request: Request) -> Result<Response> {
         let headers = request.headers();
         let bearer = || header(headers, "authorization")?.strip_prefix("Bearer ");

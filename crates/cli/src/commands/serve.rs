@@ -1,6 +1,7 @@
 //! `ramet serve`.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
 
 use anyhow::Result;
 use ramet_manager::{Config, HostKind, Ramet};
@@ -35,6 +36,13 @@ pub struct Serve {
     /// What one request may write into a sandbox
     #[arg(long, value_name = "SIZE", default_value = "4G", value_parser = flags::size)]
     max_upload: u64,
+    /// Connections at once. Each command that a client follows holds one
+    #[arg(long, value_name = "N", default_value_t = 1024)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    max_connections: u32,
+    /// Close a connection that is idle, or stuck in a request or an answer, for this long
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = flags::duration)]
+    client_timeout: Duration,
     #[command(flatten)]
     grants: GrantFlags,
 }
@@ -57,6 +65,8 @@ impl Serve {
             max_snapshots: self.max_snapshots,
             max_memory: self.max_total_memory.unwrap_or(host_memory),
             max_upload: self.max_upload,
+            max_connections: self.max_connections,
+            client_timeout: self.client_timeout,
         };
         // Not `crate::open`, whose promise of a single thread a server cannot keep.
         let server = Server::start(Ramet::open(config)?, settings)?;

@@ -199,20 +199,27 @@ fn a_network_and_a_port_work_beside_their_vm() {
     }
 }
 
-#[test]
-fn a_listed_name_is_resolved_and_reached() {
-    let (resolver, port) = (UdpSocket::bind("127.0.0.1:0").unwrap(), greeter());
-    let mut run = Home::linux()
-        .command(&format!("run --allow *.ramet.test --allow 127.0.0.1:{port} {}", warm()));
-    run.env("RAMET_DNS", resolver.local_addr().unwrap().to_string());
+/// Where a name server listens that gives every name this address.
+pub fn resolver([a, b, c, d]: [u8; 4]) -> String {
+    let resolver = UdpSocket::bind("127.0.0.1:0").unwrap();
+    let address = resolver.local_addr().unwrap().to_string();
     std::thread::spawn(move || {
         let mut query = [0; 512];
         while let Ok((_, from)) = resolver.recv_from(&mut query) {
             let name = query[12..].split(|byte| *byte == 0).next().unwrap();
             let header = [query[0], query[1], 0x81, 0x80, 0, 1, 0, 1, 0, 0, 0, 0];
-            let answer = [0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 60, 0, 4, 127, 0, 0, 1];
+            let answer = [0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 60, 0, 4, a, b, c, d];
             resolver.send_to(&[&header, name, &[0, 0, 1, 0, 1], &answer].concat(), from).unwrap();
         }
     });
+    address
+}
+
+#[test]
+fn a_listed_name_is_resolved_and_reached() {
+    let port = greeter();
+    let mut run = Home::linux()
+        .command(&format!("run --allow *.ramet.test --allow 127.0.0.1:{port} {}", warm()));
+    run.env("RAMET_DNS", resolver([127, 0, 0, 1]));
     assert_eq!(stdout(run.args(["--", "nc", "a.ramet.test", &port.to_string()])), "hello");
 }

@@ -32,10 +32,15 @@ struct Server {
 }
 
 impl Server {
-    fn start(_turn: &MutexGuard<()>, flags: &str) -> Self {
+    fn start(turn: &MutexGuard<()>, flags: &str) -> Self {
+        Self::start_with(turn, flags, &[])
+    }
+
+    fn start_with(_turn: &MutexGuard<()>, flags: &str, env: &[(&str, String)]) -> Self {
         let line = format!("serve --listen 127.0.0.1:0 --template warm={} {flags}", warm());
         let log = tempfile::NamedTempFile::new_in(scratch()).unwrap();
         let mut command = Home::linux().command(&line);
+        command.envs(env.iter().cloned());
         let child = command.stdout(Stdio::piped()).stderr(log.reopen().unwrap()).spawn().unwrap();
         let mut server = Self { child, variables: Vec::new(), log };
         for line in BufReader::new(server.child.stdout.take().unwrap()).lines().take(3) {
@@ -90,6 +95,8 @@ suites! {
     the_sdk_reads_writes_and_watches_files: "files" "",
     the_async_sdk_works_too: "asynchronous" "",
     ports_carry_http_and_websockets: "ports" "",
+    connections_are_bounded: "crowd" "--max-connections 8",
+    slow_clients_are_dropped: "slow" "--client-timeout 3s",
 }
 
 #[test]
@@ -120,18 +127,34 @@ fn the_emulated_host_is_served_on_loopback_only() {
 
 #[test]
 fn a_sandbox_reaches_what_the_operator_allowed_unless_its_client_closed_it() {
-    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let port = listener.local_addr().unwrap().port().to_string();
-    std::thread::spawn(move || listener.incoming().try_for_each(|it| it?.write_all(b"hello")));
+    let [port, hold_port] = [false, true].map(|holds| {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let port = listener.local_addr().unwrap().port().to_string();
+        let greeted = move || {
+            let greeted =
+                listener.incoming().flatten().filter(|mut it| it.write_all(b"hello").is_ok());
+            greeted.filter(|_| holds).collect::<Vec<_>>()
+        };
+        std::thread::spawn(greeted);
+        port
+    });
     let turn = turn();
-    let server = Server::start(&turn, &format!("--allow 127.0.0.1:{port}"));
-    stdout(server.python().env("PORT", port).args(["-m", "unittest", "network"]));
+    let flags = format!("--allow 127.0.0.1:{port} --allow 127.0.0.1:{hold_port}");
+    let (server, ports) =
+        (Server::start(&turn, &flags), [("PORT", port), ("HOLD_PORT", hold_port)]);
+    stdout(server.python().envs(ports).args(["-m", "unittest", "network"]));
+}
+
+#[test]
+fn with_the_internet_granted_a_client_can_deny_parts_of_it() {
+    let (turn, env) = (turn(), [("RAMET_DNS", crate::network::resolver([1, 2, 3, 4]))]);
+    Server::start_with(&turn, "--net", &env).passes("internet");
 }
 
 #[test]
 fn after_kill_9_a_new_server_adopts_sandboxes_and_keeps_their_deadlines() {
     let (turn, home) = (turn(), Home::linux());
-    let first = Server::start(&turn, "");
+    let first = Server::start(&turn, "--allow unused.test");
     let state = stdout(first.python().args(["restart.py", "before"]));
     let key = first.variables[2].clone();
     drop(first);

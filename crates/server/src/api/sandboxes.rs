@@ -6,13 +6,13 @@ use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use jiff::Timestamp;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::{Named, Shared, view};
 use crate::extract::{Json, NothingElse, Query, header};
 use crate::fleet::{Keep, Phase, Record, Spec, deadline};
-use crate::network::{self, Network};
-use crate::{Error, Result, inside};
+use crate::network::{self, Network, Update};
+use crate::{Error, Result, usage};
 
 type Answer = Result<(StatusCode, Json<Value>)>;
 
@@ -149,10 +149,9 @@ async fn adjust(
     Ok(StatusCode::NO_CONTENT)
 }
 
-pub async fn set_network(_: Named) -> Error {
-    Error::unsupported(
-        "changing a sandbox's network rules; snapshot it, and create another with the new rules",
-    )
+pub async fn set_network(named: Named, Json(asked): Json<Update>) -> Result<StatusCode> {
+    named.call(|fleet, sandbox| fleet.set_network(sandbox, asked)).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 #[derive(Deserialize)]
@@ -161,23 +160,12 @@ pub struct Window {
     end: Option<i64>,
 }
 
-/// One sample, taken now. Sampling idle guests would keep them from being idle.
 pub async fn usage(Named(guest): Named, Query(window): Query<Window>) -> Result<Json<Value>> {
     let (now, record) = (Timestamp::now(), guest.sandbox.record());
     let window = window.start.unwrap_or(i64::MIN)..=window.end.unwrap_or(i64::MAX);
-    if record.phase != Phase::Running || !window.contains(&now.as_second()) {
-        return Ok(Json(json!([])));
-    }
-    let usage = inside::usage(&guest).await?;
-    Ok(Json(json!([{
-        "timestamp": now,
-        "timestampUnix": now.as_second(),
-        "cpuCount": record.spec.template.cpus,
-        "cpuUsedPct": f32::from(usage.cpu_percent),
-        "memUsed": usage.memory_used,
-        "memTotal": usage.memory_total,
-        "memCache": usage.memory_cache,
-        "diskUsed": usage.disk_used,
-        "diskTotal": usage.disk_total,
-    }])))
+    let is_asked = |time: &Timestamp| window.contains(&time.as_second());
+    let fresh = Some(now).filter(|now| record.phase == Phase::Running && is_asked(now));
+    let samples = usage::history(&guest, fresh).await?.into_iter();
+    let samples = samples.filter(|(time, _)| is_asked(time));
+    Ok(Json(samples.map(|(time, usage)| view::sample(&record, time, &usage)).collect()))
 }

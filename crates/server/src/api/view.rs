@@ -1,5 +1,7 @@
 //! Sandboxes and snapshots, in the form that SDKs read.
 
+use jiff::Timestamp;
+use ramet_protocol::files::Usage;
 use serde_json::{Value, json};
 
 use crate::fleet::{Fleet, Phase, Record, Snapshot};
@@ -21,8 +23,7 @@ pub fn summary(record: &Record) -> Value {
         "endAt": record.deadline,
         "cpuCount": template.cpus,
         "memoryMB": template.memory >> 20,
-        // SDKs insist on this field and never show it. The metrics have the disk's size.
-        "diskSizeMB": 0,
+        "diskSizeMB": record.disk >> 20,
         "metadata": spec.metadata,
         "pausedRetentionSeconds": spec.retention,
         "expiresAt": record.due().filter(|_| record.phase == Phase::Paused),
@@ -39,6 +40,20 @@ pub fn detail(fleet: &Fleet, record: &Record) -> Value {
     view["network"] = json!(spec.network);
     view["lifecycle"] = json!({ "onTimeout": on_timeout, "autoResume": spec.resume_on_traffic });
     view
+}
+
+pub fn sample(record: &Record, time: Timestamp, usage: &Usage) -> Value {
+    json!({
+        "timestamp": time,
+        "timestampUnix": time.as_second(),
+        "cpuCount": record.spec.template.cpus,
+        "cpuUsedPct": f32::from(usage.cpu_percent),
+        "memUsed": usage.memory_used,
+        "memTotal": usage.memory_total,
+        "memCache": usage.memory_cache,
+        "diskUsed": usage.disk_used,
+        "diskTotal": usage.disk_total,
+    })
 }
 
 pub fn snapshot(snapshot: &Snapshot) -> Value {

@@ -9,6 +9,7 @@ use serde_json::json;
 
 use super::templates::Template;
 use super::{Admitted, Fleet, Keep, Phase, Record, Sandbox, Snapshot, Spec, Turn, deadline, lock};
+use crate::network::{self, Update};
 use crate::{Error, Result, log};
 
 const POWER_OFF_PATIENCE: Duration = Duration::from_secs(20);
@@ -24,6 +25,7 @@ impl Fleet {
     pub fn fork(&self, of: &Sandbox, count: u8, timeout: Option<u32>) -> Result<Vec<Arc<Record>>> {
         let _turn = of.take_turn()?;
         let spec = &running(of)?.spec;
+        self.check_network(spec)?;
         let records = (0..count).map(|_| Record::new(spec.clone(), timeout));
         let fork = |names| self.ramet.fork(&of.vm, names, self.options(spec));
         self.start("fork", records.collect::<Result<_>>()?, fork)
@@ -61,20 +63,71 @@ impl Fleet {
             self.update((sandbox, &turn), |record| record.deadline = record.deadline.max(until))?;
             return Ok(false);
         }
-        let wake = || {
-            if self.ramet.inspect(&sandbox.vm)?.state != State::Stopped {
-                let vm = self.ramet.resume(&sandbox.vm)?;
-                if keep == Keep::Everything {
-                    return Ok(vm);
-                }
-                self.ramet.stop(&sandbox.vm, POWER_OFF_PATIENCE)?;
-            }
-            Ok(self.ramet.start(&sandbox.vm, self.options(&record.spec).grants)?)
-        };
+        self.check_network(&record.spec)?;
+        let wake = || self.wake(sandbox, keep);
         let change =
             |record: &mut Record| (record.phase, record.deadline) = (Phase::Running, until);
         self.announce("resume", sandbox, &self.claiming((sandbox, &turn), change, wake)?);
         Ok(true)
+    }
+
+    /// The record has the last word on the network, in case a change to it was cut short.
+    fn wake(&self, sandbox: &Sandbox, keep: Keep) -> Result<VmInfo> {
+        let (vm, spec) = (self.ramet.inspect(&sandbox.vm)?, &sandbox.record().spec);
+        if vm.network != spec.policy {
+            self.ramet.set_network(&sandbox.vm, spec.policy.clone())?;
+        }
+        if vm.state != State::Stopped {
+            let vm = self.ramet.resume(&sandbox.vm)?;
+            if keep == Keep::Everything {
+                return Ok(vm);
+            }
+            self.ramet.stop(&sandbox.vm, POWER_OFF_PATIENCE)?;
+        }
+        Ok(self.ramet.start(&sandbox.vm, self.options(spec).grants)?)
+    }
+
+    /// A running VM is hibernated and woken, so that no connection outlives the rule that let it
+    /// through. The record changes in between: it never names rules that a running VM lacks.
+    pub fn set_network(&self, sandbox: &Sandbox, update: Update) -> Result<()> {
+        let turn = sandbox.take_turn()?;
+        let mut spec = sandbox.record().spec.clone();
+        let (asked, offered) = (update.internet, self.settings.grants.network.as_ref());
+        spec.network = update.onto(spec.network);
+        let policy = spec.network.policy(asked, offered, network::is_host)?;
+        let is_new = std::mem::replace(&mut spec.policy, policy) != spec.policy;
+        spec.check_size()?;
+        let must_wake = is_new && sandbox.record().phase == Phase::Running;
+        if must_wake {
+            self.ramet.hibernate(&sandbox.vm)?;
+        }
+        let finish = || {
+            if is_new {
+                self.ramet.set_network(&sandbox.vm, spec.policy.clone())?;
+            }
+            // A hibernated VM survives a power cut, and its rules must too.
+            self.shelf.put(&sandbox.id, &*sandbox.amend(|record| record.spec = spec), true)?;
+            if must_wake {
+                self.announce("network", sandbox, &self.wake(sandbox, Keep::Everything)?);
+            }
+            Ok(())
+        };
+        let outcome = finish();
+        drop(turn);
+        // One that did not wake is now a paused sandbox.
+        outcome.inspect_err(|_| _ = self.look(sandbox))
+    }
+
+    /// The server that made a sandbox may have granted more than this one does.
+    fn check_network(&self, spec: &Spec) -> Result<()> {
+        let offered = self.settings.grants.network.as_ref();
+        if spec.policy.as_ref().is_none_or(|held| network::covers(offered, held, network::is_host))
+        {
+            return Ok(());
+        }
+        Err(Error::conflict(
+            "the sandbox has more network than this server now grants; call update_network first",
+        ))
     }
 
     pub fn pause(&self, sandbox: &Sandbox, keep: Keep) -> Result<()> {
@@ -156,6 +209,7 @@ impl Fleet {
     }
 
     fn announce(&self, operation: &str, sandbox: &Sandbox, vm: &VmInfo) {
+        sandbox.amend(|record| record.disk = vm.disk_bytes);
         self.metrics.started(operation, vm);
         let fallback = vm.restore.as_ref().and_then(|restore| restore.fallback.as_ref());
         let facts = json!({

@@ -13,6 +13,7 @@ use super::templates::Template;
 use crate::inside::Watchers;
 use crate::network::Network;
 use crate::secret::{Secret, random_id};
+use crate::usage::History;
 use crate::{Error, Result};
 
 const DEFAULT_TIMEOUT: u32 = 300;
@@ -23,6 +24,7 @@ pub struct Sandbox {
     pub id: String,
     pub vm: Name,
     pub watchers: Watchers,
+    pub history: History,
     record: Mutex<Arc<Record>>,
     /// Held through each change, which may take seconds.
     pub(super) turn: Mutex<()>,
@@ -55,6 +57,9 @@ pub struct Record {
     pub port_token: Secret,
     pub idempotency_key: Option<String>,
     pub spec: Spec,
+    /// The size of its disk in bytes, as its VM last gave it.
+    #[serde(skip)]
+    pub disk: u64,
 }
 
 /// What a client chose, and a fork inherits.
@@ -93,11 +98,18 @@ fn after(start: Timestamp, seconds: u32) -> Timestamp {
     start.checked_add(jiff::SignedDuration::from_secs(seconds.into())).unwrap_or(Timestamp::MAX)
 }
 
-impl Record {
-    pub fn new(spec: Spec, timeout: Option<u32>) -> Result<Self> {
-        if serde_json::to_vec(&spec).map_err(Error::failed)?.len() > MAX_RECORD {
+impl Spec {
+    pub(super) fn check_size(&self) -> Result<()> {
+        if serde_json::to_vec(self).map_err(Error::failed)?.len() > MAX_RECORD {
             return Err(Error::too_large("metadata, environment and rules may hold up to 256 KiB"));
         }
+        Ok(())
+    }
+}
+
+impl Record {
+    pub fn new(spec: Spec, timeout: Option<u32>) -> Result<Self> {
+        spec.check_size()?;
         Ok(Self {
             id: random_id(),
             phase: Phase::Creating,
@@ -107,6 +119,7 @@ impl Record {
             port_token: Secret::random(),
             idempotency_key: None,
             spec,
+            disk: 0,
         })
     }
 
@@ -133,6 +146,7 @@ impl Sandbox {
             id: record.id.clone(),
             vm: format!("e2b-{}", record.id).parse()?,
             watchers: Watchers::default(),
+            history: History::default(),
             record: Mutex::new(Arc::new(record)),
             turn: Mutex::default(),
         }))

@@ -35,8 +35,9 @@ impl Fleet {
         for record in self.shelf.load::<Record>()? {
             let sandbox = Sandbox::new(record)?;
             lock(&self.sandboxes).insert(sandbox.id.clone(), sandbox.clone());
-            let state = vms.iter().find(|vm| vm.name == sandbox.vm).map(|vm| vm.state);
-            let phase = self.settle((&sandbox, &sandbox.take_turn()?), state)?;
+            let vm = vms.iter().find(|vm| vm.name == sandbox.vm);
+            sandbox.amend(|record| record.disk = vm.map_or(0, |vm| vm.disk_bytes));
+            let phase = self.settle((&sandbox, &sandbox.take_turn()?), vm.map(|vm| vm.state))?;
             if phase != Phase::Gone {
                 log::event("adopt", json!({ "sandbox": sandbox.id, "state": phase }));
             }
@@ -52,7 +53,7 @@ impl Fleet {
         }
     }
 
-    fn look(&self, sandbox: &Sandbox) -> Result<Phase> {
+    pub(super) fn look(&self, sandbox: &Sandbox) -> Result<Phase> {
         let Ok(turn) = sandbox.take_turn() else { return Ok(Phase::Gone) };
         let state = match self.ramet.inspect(&sandbox.vm) {
             Err(error) if error.kind() == ErrorKind::NotFound => None,

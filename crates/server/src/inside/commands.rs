@@ -17,6 +17,7 @@ use super::Caller;
 use super::connect::{self, Incoming, Source};
 use crate::channel::{Channel, Guest};
 use crate::extract::{Json, NothingElse, header};
+use crate::usage::Busy;
 use crate::{Error, Result};
 
 /// SDKs run everything through the first, and some images have only the second.
@@ -169,7 +170,8 @@ async fn attach(
     match channel.answer().await? {
         Event::Started { pid } => {
             let first = json!({ "event": { "start": { "pid": pid } } });
-            Ok(Ok(connect::respond(&first, Events { channel: Some(channel), terminal })))
+            let _busy = guest.sandbox.history.busy();
+            Ok(Ok(connect::respond(&first, Events { channel: Some(channel), terminal, _busy })))
         }
         Event::Ended(exit) => Ok(Err(exit)),
         _ => Err(Error::failed("the guest's agent did not say that the command had started")),
@@ -179,6 +181,7 @@ async fn attach(
 struct Events {
     channel: Option<Channel>,
     terminal: bool,
+    _busy: Busy,
 }
 
 impl Source for Events {

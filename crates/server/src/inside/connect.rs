@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
+use axum::Extension;
 use axum::body::{Body, BodyDataStream, Bytes};
 use axum::extract::Request;
 use axum::http::{StatusCode, header::CONTENT_TYPE};
@@ -13,6 +14,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::extract::{self, Json, MAX_JSON, header};
+use crate::listener::Unhurried;
 use crate::{Error, Result};
 
 const STREAM: &str = "application/connect+json";
@@ -47,7 +49,7 @@ fn describe(error: &Error) -> Value {
         StatusCode::TOO_MANY_REQUESTS | StatusCode::INSUFFICIENT_STORAGE => "resource_exhausted",
         StatusCode::NOT_IMPLEMENTED => "unimplemented",
         StatusCode::BAD_GATEWAY => "unavailable",
-        StatusCode::GATEWAY_TIMEOUT => "deadline_exceeded",
+        StatusCode::GATEWAY_TIMEOUT | StatusCode::REQUEST_TIMEOUT => "deadline_exceeded",
         _ => "internal",
     };
     json!({ "code": code, "message": error.to_string() })
@@ -86,7 +88,7 @@ pub fn respond<S: Source>(first: &Value, source: S) -> Response {
         })
     });
     let messages = stream::iter([envelope(0, first)]).chain(rest).map(Ok::<_, Infallible>);
-    ([(CONTENT_TYPE, STREAM)], Body::from_stream(messages)).into_response()
+    ([(CONTENT_TYPE, STREAM)], Extension(Unhurried), Body::from_stream(messages)).into_response()
 }
 
 /// The messages of a request.
@@ -125,6 +127,7 @@ impl Incoming {
             }
             match self.body.next().await {
                 Some(Ok(bytes)) => self.unread.extend_from_slice(&bytes),
+                Some(Err(why)) if let Some(error) = extract::stalled(&why) => return Err(error),
                 None if self.unread.is_empty() => return Ok(None),
                 _ => return Err(Error::invalid("the request ended in the middle of a message")),
             }

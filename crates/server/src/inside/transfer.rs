@@ -1,7 +1,6 @@
 //! `/files`: streams files out of a sandbox and into it. The host holds none of them.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
 
 use axum::body::{Body, Bytes};
 use axum::extract::Request as HttpRequest;
@@ -16,7 +15,7 @@ use serde_json::{Value, json};
 use super::Caller;
 use super::files::{describe, out_of_turn, reply};
 use crate::channel::Channel;
-use crate::extract::{Json, Query, header};
+use crate::extract::{Json, Query, header, stalled};
 use crate::secret::Secret;
 use crate::{Error, Result};
 
@@ -46,7 +45,8 @@ impl Signed {
         };
         let target: Target = Query::of(request.uri())?;
         if target.signature_expiration.is_some_and(|at| at < Timestamp::now().as_second()) {
-            return Err(Error::unauthorized("the signature has expired; sign another URL"));
+            // In E2B's words, which clients compare.
+            return Err(Error::unauthorized("signature is already expired"));
         }
         Ok(target.signature.is_some().then_some(Self { target, operation }))
     }
@@ -144,7 +144,7 @@ struct Upload {
 }
 
 impl Upload {
-    async fn write<E: Display>(
+    async fn write<E: std::error::Error + 'static>(
         &mut self,
         path: String,
         mut chunks: impl Stream<Item = std::result::Result<Bytes, E>> + Unpin,
@@ -169,8 +169,8 @@ impl Upload {
     }
 }
 
-fn broken(why: impl Display) -> Error {
-    Error::invalid(format_args!("cannot read the upload: {why}"))
+fn broken(why: impl std::error::Error + 'static) -> Error {
+    stalled(&why).unwrap_or_else(|| Error::invalid(format_args!("cannot read the upload: {why}")))
 }
 
 fn over(most: u64) -> Error {

@@ -68,6 +68,6 @@ class Guards(Shared):
             ({"cpu_count": 7}, "cpuCount"),
         ]:
             self.assertRaisesRegex(SandboxException, name, Sandbox.create, "warm", **options)
-        with self.assertRaisesRegex(SandboxException, "network rules"):
-            self.sandbox.update_network({"deny_out": ["0.0.0.0/0"]})
+        with self.assertRaisesRegex(SandboxException, "dnsServers"):
+            self.sandbox.update_network({"dns_servers": []})
         self.assertIn("support GET /volumes", http.get("/volumes", headers=KEY).text)

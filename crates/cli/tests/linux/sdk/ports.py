@@ -1,6 +1,6 @@
 import socket
 
-from support import Case, eventually, http, sh
+from support import ADDRESS, Case, eventually, http, sh
 
 # Answers with the request that it got. After an upgrade, it sends back every byte.
 SERVER = r"""#!/bin/sh
@@ -43,7 +43,7 @@ class Ports(Case):
         host = sandbox.get_host(8000)
         self.assertIn("host: inner:8000", http.get("/", headers={"Host": host}).text)
 
-        with socket.create_connection((http.base_url.host, http.base_url.port), 120) as connection:
+        with socket.create_connection(ADDRESS, 120) as connection:
             upgrade = "Connection: Upgrade\r\nUpgrade: websocket"
             connection.sendall(f"GET / HTTP/1.1\r\nHost: {host}\r\n{upgrade}\r\n\r\n".encode())
             answer = connection.makefile("rb")

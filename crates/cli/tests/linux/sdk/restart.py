@@ -1,9 +1,11 @@
-"""`before` leaves sandboxes with a server that is then killed. `after` finds them in the next."""
+"""`before` leaves sandboxes with a server that is then killed. `after` finds them in the next,
+which grants no network."""
 
 import json
 import sys
+from unittest import TestCase
 
-from e2b import Sandbox, SandboxState
+from e2b import Sandbox, SandboxException, SandboxState
 from support import sh
 
 if sys.argv[1] == "before":
@@ -24,6 +26,10 @@ else:
     states.pop(state["short"], None)
     assert states == {state["kept"]: SandboxState.RUNNING, state["paused"]: SandboxState.PAUSED}
     assert str(Sandbox.get_info(state["kept"]).end_at) == state["end"]
+    refused = TestCase().assertRaisesRegex
+    refused(SandboxException, "update_network", Sandbox.connect, state["paused"])
+    refused(SandboxException, "update_network", Sandbox.connect(state["kept"]).fork)
+    Sandbox.update_network(state["paused"], {})
     with Sandbox.connect(state["kept"]) as kept, Sandbox.connect(state["paused"]) as paused:
         assert kept._envd_access_token == state["token"]
         command = kept.commands.connect(state["pid"])

@@ -1,4 +1,4 @@
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from e2b import (
     Sandbox,
@@ -58,15 +58,25 @@ class Sandboxes(Case):
         self.assertEqual(ids(metadata=odd, state=[SandboxState.PAUSED]), [])
         self.assertEqual(ids(started_after=second.get_info().started_at), [second.sandbox_id])
 
-        (usage,) = first.get_metrics()
+        detail = http.get(f"/sandboxes/{first.sandbox_id}", headers=KEY).json()
+        usage = first.get_metrics()[-1]
         self.assertTrue(0 < usage.mem_used < 256 << 20 < usage.mem_total < 384 << 20)
-        self.assertTrue(0 < usage.disk_used < usage.disk_total)
+        self.assertTrue(0 < usage.disk_used < usage.disk_total < detail["diskSizeMB"] << 20)
         self.assertEqual(http.get("/healthz").status_code, 200)
         metrics = http.get("/metrics", headers=KEY).text
         self.assertRegex(
             metrics, r'ramet_clone_seconds_count\{operation="create",phase="open"\} \d'
         )
         self.assertIn("ramet_sandboxes_running 2\n", metrics)
+
+    def test_a_sandbox_is_sampled_unasked_while_a_command_is_followed(self):
+        sandbox = self.create()
+        command = sandbox.commands.run("sleep 1000", background=True, timeout=0)
+        # A window that has closed takes no sample of its own.
+        past = eventually(lambda: sandbox.get_metrics(end=datetime.now() - timedelta(seconds=2)))
+        command.kill()
+        sandbox.pause()
+        self.assertEqual(sandbox.get_metrics()[0], past[0])
 
     def test_a_time_out_kills_or_pauses_and_traffic_can_resume(self):
         killed = self.create(timeout=0)

@@ -10,6 +10,7 @@ from e2b import Sandbox
 URL = os.environ["E2B_API_URL"]
 KEY = {"X-API-Key": os.environ["E2B_API_KEY"]}
 http = httpx.Client(base_url=URL, timeout=120)
+ADDRESS = (http.base_url.host, http.base_url.port)
 
 
 def eventually(happened):
