@@ -162,12 +162,15 @@ def main() -> None:
         rounds = [[start(1) for start in starts.values()] for _ in range(options.rounds)]
         inside = [in_one_sandbox(kind, options.rounds, options.mib) for kind in (Sdk, Http)]
         crowds = [start(options.crowd) for start in starts.values()]
-    print(f"| | create to result | {options.crowd} at once | command | write | read |")
-    print("| --- " * 6 + "|")
+    print(f"| | create to result | ratio | {options.crowd} at once | command | write | read |")
+    print("| --- " * 7 + "|")
     for index, name in enumerate(starts):
         alone = statistics.median(times[index] for times in rounds)
-        rest = inside[index] if index < len(inside) else [""] * 3
-        print(f"| {name} | {alone * 1000:.0f} ms | {crowds[index]:.1f} s | {' | '.join(rest)} |")
+        # To `ramet run` in the same round, which is steadier than a ratio of medians.
+        ratio = statistics.median(times[index] / times[-1] for times in rounds)
+        cells = [name, f"{alone * 1000:.0f} ms", f"{ratio:.2f}", f"{crowds[index]:.1f} s"]
+        cells += inside[index] if index < len(inside) else [""] * 3
+        print(f"| {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":
