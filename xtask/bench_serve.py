@@ -144,6 +144,10 @@ def in_one_sandbox(kind: Callable[[], Client], rounds: int, mib: int) -> list[st
     return [f"{trip * 1000:.1f} ms", f"{mib / write:.1f} MiB/s", f"{mib / read:.1f} MiB/s"]
 
 
+def row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ramet", help="the binary")
@@ -161,16 +165,19 @@ def main() -> None:
         # They take turns, so that a change in the machine's load falls on all alike.
         rounds = [[start(1) for start in starts.values()] for _ in range(options.rounds)]
         inside = [in_one_sandbox(kind, options.rounds, options.mib) for kind in (Sdk, Http)]
-        crowds = [start(options.crowd) for start in starts.values()]
-    print(f"| | create to result | ratio | {options.crowd} at once | command | write | read |")
-    print("| --- " * 7 + "|")
-    for index, name in enumerate(starts):
-        alone = statistics.median(times[index] for times in rounds)
-        # To `ramet run` in the same round, which is steadier than a ratio of medians.
-        ratio = statistics.median(times[index] / times[-1] for times in rounds)
-        cells = [name, f"{alone * 1000:.0f} ms", f"{ratio:.2f}", f"{crowds[index]:.1f} s"]
-        cells += inside[index] if index < len(inside) else [""] * 3
-        print(f"| {' | '.join(cells)} |")
+        row("", "create to result", "ratio", "command", "write", "read")
+        row(*["---"] * 6)
+        for index, name in enumerate(starts):
+            alone = statistics.median(times[index] for times in rounds)
+            # To `ramet run` in the same round, which is steadier than a ratio of medians.
+            ratio = statistics.median(times[index] / times[-1] for times in rounds)
+            rest = inside[index] if index < len(inside) else [""] * 3
+            row(name, f"{alone * 1000:.0f} ms", f"{ratio:.2f}", *rest)
+        print()
+        row("", f"{options.crowd} at once")
+        row("---", "---")
+        for name, start in starts.items():
+            row(name, f"{start(options.crowd):.1f} s")
 
 
 if __name__ == "__main__":
