@@ -11,28 +11,36 @@ use super::Options;
 const XTASK: &str = "/bin/xtask";
 
 pub fn run(options: &Options, binary: PathBuf, home: &Path) -> Result<()> {
-    let mut config = Config::load_from(home)?;
-    config.binary = binary;
-    config.emulated_memory_mib = 8192;
-    config.emulated_files.push((std::env::current_exe()?, XTASK.into()));
-    let mut argv =
-        [XTASK, "bench", "--ramet=/bin/ramet", "--scratch=/store"].map(String::from).to_vec();
+    let mut files = Vec::new();
+    let mut argv = ["bench", "--ramet=/bin/ramet", "--scratch=/store"].map(String::from).to_vec();
     for (name, peer) in
         [("firecracker", &options.firecracker), ("cloud-hypervisor", &options.cloud_hypervisor)]
     {
         if let Some(peer) = peer {
-            config.emulated_files.push((peer.clone(), Path::new("/bin").join(name)));
+            files.push((peer.clone(), Path::new("/bin").join(name)));
             argv.push(format!("--{name}=/bin/{name}"));
         }
     }
     argv.extend(options.rounds.map(|rounds| format!("--rounds={rounds}")));
     argv.extend(options.rows.iter().cloned());
+    xtask_inside(argv, files, binary, home)
+}
 
+/// Runs this program in a new emulated host, which has `files` of this machine at the paths given.
+pub fn xtask_inside(
+    arguments: Vec<String>,
+    files: Vec<(PathBuf, PathBuf)>,
+    binary: PathBuf,
+    home: &Path,
+) -> Result<()> {
+    let mut config = Config::load_from(home)?;
+    config.binary = binary;
+    config.emulated_memory_mib = 8192;
+    config.emulated_files = files;
+    config.emulated_files.push((std::env::current_exe()?, XTASK.into()));
+    let argv = [XTASK.into()].into_iter().chain(arguments).map(Into::into).collect();
     let ramet = Ramet::open(config)?;
-    let outcome = relay(
-        &ramet,
-        Exec { argv: argv.into_iter().map(Into::into).collect(), ..Default::default() },
-    );
+    let outcome = relay(&ramet, Exec { argv, ..Default::default() });
     ramet.stop_emulator()?;
     outcome
 }

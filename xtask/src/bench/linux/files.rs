@@ -1,6 +1,7 @@
 //! Importing an image, and moving files and streams.
 
 use std::fs::File;
+use std::path::PathBuf;
 use std::process::Stdio;
 
 use anyhow::Result;
@@ -10,14 +11,21 @@ use crate::bench::process::output;
 use crate::bench::race::{Race, millis, time};
 use crate::bench::report::Line;
 
-pub fn import(bench: &Bench, rounds: usize) -> Result<Vec<Line>> {
+/// The root file system to import.
+pub fn root_tar(bench: &Bench) -> Result<PathBuf> {
+    let path = bench.scratch.path().join("root.tar");
     match &bench.root {
-        Some(root) => std::os::unix::fs::symlink(root, bench.scratch.path().join("root.tar"))?,
+        Some(root) => std::os::unix::fs::symlink(root, &path)?,
         None => {
             _ = bench
                 .shell("mmdebstrap --quiet --variant=minbase --include=python3 bookworm root.tar")?
         }
     }
+    Ok(path)
+}
+
+pub fn import(bench: &Bench, rounds: usize) -> Result<Vec<Line>> {
+    root_tar(bench)?;
     bench.shell("umoci init --layout image; umoci new --image image:t; umoci raw add-layer --image image:t root.tar")?;
     let mut race = Race::default();
     race.enter("ramet image pull, with the template's boot", |_| {
@@ -54,7 +62,11 @@ pub fn large(bench: &Bench, rounds: usize) -> Result<Vec<Line>> {
 }
 
 pub fn small(bench: &Bench, rounds: usize) -> Result<Vec<Line>> {
-    bench.shell("mkdir small; head -c 10000K /dev/urandom | split -b 1K -a 3 - small/")?;
+    let folder = bench.scratch.path().join("small");
+    std::fs::create_dir(&folder)?;
+    for index in 0..10_000 {
+        std::fs::write(folder.join(index.to_string()), format!("{index:1024}"))?;
+    }
     let mut race = Race::default();
     race.enter_many("Ramet", |_| {
         let times = vec![

@@ -3,6 +3,7 @@
 //! Without hardware virtualization they run in the emulated host, where only ratios mean anything.
 
 mod files;
+mod inside;
 mod network;
 mod qemu;
 
@@ -50,7 +51,7 @@ const ROWS: &[Row<Bench>] = &[
     },
     Row {
         name: "net-start",
-        title: "run builtin -- true",
+        title: "a clone's start",
         unit: "ms",
         rounds: 20,
         measure: network::start,
@@ -74,11 +75,27 @@ pub struct Options {
     /// The root file system tar for the import row [default: Debian with Python, from mmdebstrap]
     #[arg(long, value_name = "FILE")]
     root: Option<PathBuf>,
+    /// Run all contenders inside the emulated host, so that they are slowed alike
+    #[arg(long)]
+    inside: bool,
+    /// Where the guest kernel is kept [default: download it afresh]
+    #[arg(long, env = "RAMET_CACHE", value_name = "FOLDER")]
+    cache: Option<PathBuf>,
+    /// Where images and VMs are kept during the run [default: the temporary folder]
+    #[arg(long, value_name = "FOLDER")]
+    scratch: Option<PathBuf>,
+}
+
+impl Options {
+    fn wants(&self, row: &str) -> bool {
+        self.rows.is_empty() || self.rows.iter().any(|name| name == row)
+    }
 }
 
 struct Bench {
     binary: PathBuf,
     scratch: tempfile::TempDir,
+    cache: Option<PathBuf>,
     emulated: bool,
     mib: u64,
     root: Option<PathBuf>,
@@ -87,18 +104,19 @@ struct Bench {
 pub fn run(options: &Options) -> Result<()> {
     let bench = Bench {
         binary: std::path::absolute(contenders::ramet::binary(options.ramet.as_deref())?)?,
-        scratch: tempfile::tempdir()?,
+        scratch: tempfile::tempdir_in(options.scratch.clone().unwrap_or_else(std::env::temp_dir))?,
+        cache: options.cache.as_ref().map(std::path::absolute).transpose()?,
         emulated: !ramet_manager::has_hardware_virtualization(),
         mib: options.mib,
         root: options.root.as_ref().map(std::path::absolute).transpose()?,
     };
+    if options.inside {
+        return inside::run(&bench, options);
+    }
     println!("On the {} host.\n", bench.host());
     bench.ramet("boot vm builtin --allow 127.0.0.1")?;
     let mut report = Report::new()?;
-    for row in ROWS
-        .iter()
-        .filter(|row| options.rows.is_empty() || options.rows.iter().any(|name| name == row.name))
-    {
+    for row in ROWS.iter().filter(|row| options.wants(row.name)) {
         let rounds = options.rounds.map_or(row.rounds, NonZeroUsize::get);
         let lines = (row.measure)(&bench, rounds).with_context(|| format!("row {}", row.name))?;
         println!("{}", report.add(row, lines));
@@ -111,10 +129,8 @@ impl Bench {
         if self.emulated { "emulated" } else { "native" }
     }
 
-    /// The guest kernel is shared with other runs if the user says where.
     fn cache(&self) -> PathBuf {
-        std::env::var_os("RAMET_CACHE")
-            .map_or_else(|| self.scratch.path().join("cache"), Into::into)
+        self.cache.clone().unwrap_or_else(|| self.scratch.path().join("cache"))
     }
 
     /// `line` is split at spaces.
@@ -122,6 +138,7 @@ impl Bench {
         let mut command = Command::new(&self.binary);
         command.args(line.split(' ')).current_dir(&self.scratch).env("RAMET_HOME", "home");
         command.env("RAMET_HOST", self.host()).env("RAMET_CACHE", self.cache());
+        command.env("RAMET_OFFLINE", "true");
         command
     }
 

@@ -66,10 +66,15 @@ fn serve(listener: &TcpListener, send: u64, receive: u64) -> Result<Duration> {
 
 pub fn start(bench: &Bench, rounds: usize) -> Result<Vec<Line>> {
     let mut race = Race::default();
-    for (label, line) in
-        [("no network", "run builtin -- true"), ("--net", "run --net builtin -- true")]
-    {
-        race.enter(label, move |_| time(|| bench.ramet(line)));
+    let snapshot = bench.ramet("snapshot save vm warm")?;
+    for flag in ["", " --net"] {
+        let (run, clone) =
+            (format!("run{flag} builtin -- true"), format!("clone{flag} {}", snapshot.trim()));
+        race.enter(&run.clone(), move |_| time(|| bench.ramet(&run)));
+        race.enter(&clone.clone(), move |_| {
+            let took = time(|| bench.ramet(&format!("{clone} --name timed")))?;
+            bench.ramet("rm -f timed").map(|_| took)
+        });
     }
     race.run(rounds)
 }
