@@ -1,5 +1,6 @@
 //! Gets together what a VM boots from, and hands it to the host.
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::io::{Cursor, Read, Seek, SeekFrom};
 use std::path::Path;
@@ -127,11 +128,13 @@ impl Ramet {
 }
 
 pub fn stock(config: &Config, progress: &Progress) -> Result<Stock> {
-    let stock = Stock::obtain(&config.cache_folder(), &|step| {
+    // Every call into the emulated host comes here, and must not end the step that it is part of.
+    let step = RefCell::new(None);
+    let stock = Stock::obtain(&config.cache_folder(), &|what| {
         crate::local::spawn::forbid_fork();
-        progress.tell(Some(step));
+        step.take();
+        step.replace(Some(progress.step(what)));
     });
-    progress.tell(None);
     stock.map_err(Error::failed)
 }
 

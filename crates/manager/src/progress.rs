@@ -40,7 +40,7 @@ impl Progress {
         Step(self)
     }
 
-    pub(crate) fn tell(&self, what: Option<&str>) {
+    fn tell(&self, what: Option<&str>) {
         self.0.iter().for_each(|listener| listener(what));
     }
 }
