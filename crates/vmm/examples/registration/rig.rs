@@ -73,7 +73,7 @@ pub fn boot<H: Hypervisor>(
     let ram = Arc::new(Ram::blank(layout)?);
     let (parts, bell) = parts(&ram, vcpus, lazy::Options::default());
     let kernel = tempfile::tempfile()?;
-    std::io::Write::write_all(&mut &kernel, ramet_probe::IMAGE)?;
+    (&kernel).write_all(ramet_probe::IMAGE)?;
     let boot = Boot { kernel: &kernel, initrd: None, cmdline: "" };
     let (machine, history) = (Machine::boot(hypervisor, parts, boot)?, History::new(ram.clone())?);
     let (parent, output) = Default::default();
