@@ -43,6 +43,7 @@ impl Fleet {
             Admitted::Before(record) => return Ok(vec![record]),
         };
         let start = || {
+            let _place = tokio::runtime::Handle::current().block_on(self.starts.acquire());
             sandboxes.iter().try_for_each(|new| self.shelf.put(&new.id, &*new.record(), false))?;
             Ok(clone(Clones::Each(sandboxes.iter().map(|new| new.vm.clone()).collect()))?)
         };

@@ -17,11 +17,15 @@ use sandbox::Turn;
 pub use sandbox::{Keep, Phase, Record, Sandbox, Spec, deadline};
 use templates::Templates;
 pub use templates::{Listed, Snapshot};
+use tokio::sync::Semaphore;
 
 use crate::metrics::Metrics;
 use crate::secret::Secret;
 use crate::store::{Shelf, Store};
 use crate::{Error, Result, Settings};
+
+/// A new guest must answer by a deadline, which a crowd of them that share a few CPUs would miss.
+const STARTS_AT_ONCE: usize = 16;
 
 type Sandboxes = BTreeMap<String, Arc<Sandbox>>;
 
@@ -34,6 +38,7 @@ pub struct Fleet {
     shelf: Shelf,
     /// Memory is claimed only while this is held, so two requests cannot both take the last of it.
     sandboxes: Mutex<Sandboxes>,
+    starts: Semaphore,
     _lock: File,
 }
 
@@ -49,6 +54,7 @@ impl Fleet {
             metrics: Metrics::new(),
             shelf: store.sandboxes,
             sandboxes: Mutex::default(),
+            starts: Semaphore::new(STARTS_AT_ONCE),
             _lock: store.lock,
             ramet,
             settings,
