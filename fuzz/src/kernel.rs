@@ -47,6 +47,7 @@ pub fn kernel(input: &[u8]) {
     kernel.write_all(&elf).unwrap();
     let ram = Arc::new(Ram::blank(Layout { thp: false, ..Layout::plain(64 << 20) }).unwrap());
     let parts = Parts {
+        confine_vcpu: || Ok(()),
         ram,
         vcpus: 1,
         registration: Default::default(),

@@ -1,5 +1,6 @@
 //! The states of a VM, and commands that race.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -74,19 +75,25 @@ fn a_vmm_is_confined_on_every_thread_and_keeps_nothing_of_its_callers() {
     };
     for thread in entries("task") {
         let status = std::fs::read_to_string(thread.join("status")).unwrap();
-        // KVM's own workers run no code of ours.
         let wanted = ["NoNewPrivs:\t1", "Seccomp:\t2", "CapPrm:\t0000000000000000"];
-        assert!(
-            status.starts_with("Name:\tkvm-") || wanted.iter().all(|line| status.contains(line)),
-            "{status}"
-        );
+        assert!(wanted.iter().all(|line| status.contains(line)), "{status}");
     }
     assert!(!proc_file(&vm, "environ").contains("hunter2"));
-    assert!(
-        entries("fd")
-            .all(|fd| fd.read_link().ok().is_none_or(|target| target != Path::new(probe_image())))
-    );
-    assert!(info["confinement"].as_array().unwrap().contains(&"seccomp".into()));
+    let mut layers = 0;
+    for fd in entries("fd") {
+        let Ok(target) = fd.read_link() else { continue };
+        assert!(target != Path::new(probe_image()) && !target.is_dir(), "it holds {target:?}");
+        if target.starts_with(home.path.join("snapshots")) {
+            assert_eq!(fd.symlink_metadata().unwrap().mode() & 0o200, 0, "it can write {target:?}");
+            layers += 1;
+        }
+    }
+    assert!(layers > 0);
+    assert!(proc_file(&vm, "limits").contains("Max open files            2048"));
+    let enforced: Vec<String> = serde_json::from_value(info["confinement"].clone()).unwrap();
+    assert!(enforced.contains(&"seccomp".into()));
+    let doctor = home.command("doctor").output().unwrap().stdout;
+    assert!(String::from_utf8(doctor).unwrap().contains(&enforced.join(", ")));
 }
 
 #[test]

@@ -93,6 +93,7 @@ impl Local {
                     .as_ref()
                     .map(|parent| format!("under {}", folder(parent).unwrap_or_default())),
             ),
+            Check::new("confinement", ramet_vmm::process::check_confinement()),
             Check::new("cpu placement", cpuset.map(|cpus| format!("on CPUs {cpus}"))),
             Check::new(
                 "ondemand",

@@ -55,6 +55,7 @@ pub struct Snapshot {
 fn parts(ram: &Arc<Ram>, vcpus: u8, registration: lazy::Options) -> (Parts, Receiver<()>) {
     let (ring, bell) = mpsc::sync_channel(1);
     let parts = Parts {
+        confine_vcpu: || Ok(()),
         ram: ram.clone(),
         vcpus,
         registration,

@@ -41,6 +41,8 @@ pub struct Parts {
     pub ram: Arc<Ram>,
     pub vcpus: u8,
     pub registration: lazy::Options,
+    /// Each vCPU's thread calls this first. No guest code runs until all of them have.
+    pub confine_vcpu: fn() -> std::io::Result<()>,
     /// Rings when COM1 or another device needs the caller, and when the machine stops.
     pub bell: Bell,
     /// With a disk come all the other virtio devices.
@@ -133,7 +135,8 @@ impl<V: Vm> Machine<V> {
         #[cfg(target_os = "linux")]
         let board = board.with_disk(parts.disk, &parts.ram);
         let board = Arc::new(board);
-        Ok(Self { vcpus: Vcpus::spawn(vcpus, &board)?, board, vm, ram: parts.ram })
+        let vcpus = Vcpus::spawn(vcpus, &board, parts.confine_vcpu)?;
+        Ok(Self { vcpus, board, vm, ram: parts.ram })
     }
 
     fn load(&self, state: &Sections) -> Result<()> {

@@ -1,5 +1,6 @@
 //! A thread for each vCPU, and the gate that lets them run.
 
+use std::io;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 
@@ -14,10 +15,22 @@ enum Order {
     Quit,
 }
 
+struct Gate {
+    order: Order,
+    /// Threads that are not confined yet. None runs its vCPU while there is one.
+    unconfined: usize,
+}
+
+impl Gate {
+    fn is_shut(&mut self) -> bool {
+        self.order == Order::Wait || self.order == Order::Run && self.unconfined > 0
+    }
+}
+
 struct Shared<V> {
     /// A thread holds its vCPU's lock while it runs it.
     vcpus: Vec<Mutex<V>>,
-    order: Mutex<Order>,
+    gate: Mutex<Gate>,
     changed: Condvar,
 }
 
@@ -29,16 +42,23 @@ pub struct Vcpus<V> {
 
 impl<V: Vcpu> Vcpus<V> {
     /// The threads start out waiting.
-    pub fn spawn(vcpus: Vec<V>, board: &Arc<Board>) -> std::io::Result<Self> {
+    pub fn spawn(
+        vcpus: Vec<V>,
+        board: &Arc<Board>,
+        confine: fn() -> io::Result<()>,
+    ) -> io::Result<Self> {
         let kickers: Vec<_> = vcpus.iter().map(Vcpu::kicker).collect();
         let vcpus = vcpus.into_iter().map(Mutex::new).collect();
-        let shared =
-            Arc::new(Shared { vcpus, order: Mutex::new(Order::Wait), changed: Condvar::new() });
+        let gate = Mutex::new(Gate { order: Order::Wait, unconfined: kickers.len() });
+        let shared = Arc::new(Shared { vcpus, gate, changed: Condvar::new() });
         let mut this = Self { shared, kickers, threads: Vec::new() };
         for index in 0..this.kickers.len() {
             let (shared, board) = (this.shared.clone(), board.clone());
             let thread = std::thread::Builder::new().name(format!("vcpu{index}"));
-            this.threads.push(thread.spawn(move || shared.run(index, &board))?);
+            this.threads.push(thread.spawn(move || match confine() {
+                Ok(()) => shared.run(index, &board),
+                Err(error) => board.stop(Stop::Failed(error.to_string())),
+            })?);
         }
         Ok(this)
     }
@@ -57,7 +77,7 @@ impl<V: Vcpu> Vcpus<V> {
 
 impl<V> Vcpus<V> {
     fn order(&self, order: Order) {
-        let before = std::mem::replace(&mut *lock(&self.shared.order), order);
+        let before = std::mem::replace(&mut lock(&self.shared.gate).order, order);
         if order != Order::Wait {
             self.shared.changed.notify_all();
         }
@@ -70,13 +90,13 @@ impl<V> Vcpus<V> {
 impl<V: Vcpu> Shared<V> {
     fn run(&self, index: usize, board: &Board) {
         lock(&self.vcpus[index]).adopt_thread();
-        let waiting = |order: &mut Order| *order == Order::Wait;
-        while *self.changed.wait_while(lock(&self.order), waiting).expect("no holder panics")
-            == Order::Run
-        {
+        lock(&self.gate).unconfined -= 1;
+        self.changed.notify_all();
+        let wait = || self.changed.wait_while(lock(&self.gate), Gate::is_shut);
+        while wait().expect("no holder panics").order == Order::Run {
             let mut vcpu = lock(&self.vcpus[index]);
             // A pause that came before we had the lock may be over its kick already.
-            if *lock(&self.order) != Order::Run {
+            if lock(&self.gate).order != Order::Run {
                 continue;
             }
             match vcpu.run(board) {

@@ -11,6 +11,7 @@ use ramet_memory::{GROWTH_STEP, History, Ram, Restore};
 use ramet_snapshot::{Chain, Layer, PAGE};
 use rustix::event::EventfdFlags;
 
+use super::seccomp::{Role, filter_thread};
 use super::{Channel, Console, Origin, Vmm, confine, status};
 use crate::Result;
 use crate::api::{Built, DiskFiles, Fd, Launch, LayerFile, Start, Timings};
@@ -32,7 +33,8 @@ pub fn build(launch: Launch) -> Result<(Vmm, Built)> {
     let ring = Arc::new(move || _ = rustix::io::write(&ring, &1u64.to_ne_bytes()));
     let channel = disk.is_some().then(Channel::new);
     let disk = disk.map(open_disk).transpose()?;
-    let parts = |ram| Parts { ram, vcpus, registration: Default::default(), bell: ring, disk };
+    let (registration, confine_vcpu) = (Default::default(), || filter_thread(Role::Vcpu));
+    let parts = |ram| Parts { ram, vcpus, registration, confine_vcpu, bell: ring, disk };
 
     let landlock;
     let (machine, history, origin) = match start {
@@ -53,7 +55,10 @@ pub fn build(launch: Launch) -> Result<(Vmm, Built)> {
             landlock = confine::drop_rights(&bell)?;
             if let Some(pager) = pager {
                 let thread = std::thread::Builder::new().name("ondemand".into());
-                thread.spawn(|| status::exit(&pager().into()))?;
+                thread.spawn(|| {
+                    let confined = filter_thread(Role::Pager);
+                    status::exit(&confined.map_or_else(Into::into, |()| pager().into()))
+                })?;
             }
             let layout = ram.layout();
             let known = (captured_pages * PAGE).saturating_sub(layout.boot_bytes());

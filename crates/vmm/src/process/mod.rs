@@ -5,6 +5,7 @@ mod channel;
 mod confine;
 mod console;
 mod requests;
+mod seccomp;
 mod status;
 mod turn;
 
@@ -18,8 +19,9 @@ use ramet_protocol::poll::Interest;
 use ramet_snapshot::Sections;
 
 use self::channel::Channel;
-pub use self::confine::confine_network;
+pub use self::confine::{check_confinement, confine_network, measures};
 use self::console::Console;
+use self::seccomp::Role;
 use crate::api::{Answer, Built, CaptureId, Launch, link};
 use crate::machine::{Machine, Stop};
 use crate::{Error, Result};
@@ -72,8 +74,8 @@ pub fn main(lifeline: UnixStream) -> ! {
         }
     };
     // This overlaps with the manager's arming, and no request is read before it.
-    if let Err(error) = confine::filter_calls(status::descriptor()) {
-        status::exit(&stopped(format!("cannot confine the VMM with seccomp: {error}")));
+    if let Err(error) = seccomp::filter_thread(Role::Main { status: status::descriptor() }) {
+        status::exit(&error.into());
     }
     vmm.lifeline = Some(Arc::new(lifeline));
     let error = std::iter::repeat_with(|| vmm.serve()).find_map(Result::err);

@@ -87,8 +87,7 @@ impl Seen {
         let Record { spec, cgroup, state, .. } = &self.record;
         let (pid, live) = (self.vmm().pid()?, state.is_live());
         let snapshot = self.record.origin.as_ref().and_then(|origin| origin.name.clone());
-        let always = ["no-new-privileges", "no-capabilities", "rlimits", "seccomp"];
-        let confinement = always.into_iter().chain(self.record.landlock.then_some("landlock"));
+        let confinement = live.then(|| ramet_vmm::process::measures(self.record.landlock));
         Ok(VmInfo {
             name: self.name.clone(),
             state: *state,
@@ -111,7 +110,7 @@ impl Seen {
             network: self.record.grants.network.clone(),
             requested_ports: self.record.grants.ports.clone(),
             ports: if live { self.record.ports.clone() } else { Vec::new() },
-            confinement: confinement.filter(|_| live).map(Into::into).collect(),
+            confinement: confinement.unwrap_or_default(),
             restore: self.record.restore.clone(),
             timings_us: self.record.timings.iter().cloned().collect(),
             usage: None,
