@@ -78,6 +78,10 @@ impl Queue {
             chain = self.ring.iter(memory)?.next();
         }
         let Some(chain) = chain else { return Ok(false) };
+        // The specification's limit, which an indirect table would get around.
+        if chain.clone().nth(self.ring.max_size().into()).is_some() {
+            return Err(Broken);
+        }
         let head = chain.head_index();
         let written = serve(Request { chain, ram: &self.ram })?;
         self.ring.add_used(memory, head, written.try_into()?)?;
