@@ -15,7 +15,7 @@ use crate::{Error, ErrorKind, Name, Ramet, Result, SnapshotInfo};
 const STATE_TYPE: &str = "application/vnd.ramet.snapshot.state.v1";
 const LAYER_TYPE: &str = "application/vnd.ramet.snapshot.layer.v1+zstd";
 const LEVEL: i32 = 1;
-const MAX_STATE_BLOB: u64 = 4 * ramet_snapshot::MAX_STATE as u64;
+const MAX_STATE_BLOB: u64 = 2 * ramet_snapshot::Sections::MAX_BYTES as u64;
 
 /// What [`Ramet::push`] did.
 #[derive(Clone, Debug)]

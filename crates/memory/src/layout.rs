@@ -142,6 +142,12 @@ impl Layout {
         }
     }
 
+    /// Takes all of RAM out of KSM.
+    pub fn unmerge(&mut self) {
+        let zones = self.zones.iter_mut().map(|zone| &mut zone.attributes);
+        zones.chain([&mut self.attributes]).for_each(|attributes| attributes.mergeable = false);
+    }
+
     /// The layout of a clone that is to have `target` bytes.
     pub fn grown_to(&self, target: u64) -> Result<Self, LayoutError> {
         let (least, most) = (self.bytes(), self.capacity);

@@ -12,7 +12,7 @@ mod writer;
 
 pub use chain::{Chain, Extent, Source};
 pub use layer::Layer;
-pub use sections::{MAX_STATE, Section, Sections};
+pub use sections::{Section, Sections};
 pub use writer::{LayerWriter, Placement};
 
 pub const PAGE_SIZE: usize = 4096;

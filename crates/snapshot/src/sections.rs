@@ -7,7 +7,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::{Error, Result, damaged};
 
-pub const MAX_STATE: usize = 16 << 20;
+const MAX_STATE: usize = 16 << 20;
 const MAGIC: [u8; 8] = *b"RAMETSTA";
 const VERSION: u32 = 1;
 
@@ -38,6 +38,8 @@ struct Entry {
 pub struct Sections(Vec<Entry>);
 
 impl Sections {
+    /// The most that [`Self::to_bytes`] gives.
+    pub const MAX_BYTES: usize = size_of::<Header>() + MAX_STATE;
     /// Adds `section`, in place of any other of its kind.
     pub fn put<S: Section>(&mut self, section: &S) {
         let body = postcard::to_stdvec(section).expect("state is plain data");

@@ -134,3 +134,15 @@ fn an_archive_stands_alone_and_streams() {
     let mut clone = other.attach("run copy");
     assert_eq!((clone.check(0..10, 0).unwrap(), clone.check(10..FILLED.end, 1).unwrap()), (0, 0));
 }
+
+#[test]
+fn an_import_grants_itself_no_network_no_limit_and_no_page_merging() {
+    let home = Home::native();
+    let (snapshot, archive) =
+        (filled(&home, "--mergeable --cpu-quota-us 5000"), home.path.join("a"));
+    stdout(home.command(&format!("snapshot export {snapshot}")).arg(&archive));
+    stdout(home.command("snapshot import copy").arg(&archive));
+    home.refuses(&format!("clone {snapshot} --strict"), "mergeable");
+    let info = home.start_one("clone copy --strict").inspect();
+    assert!(info["network"].is_null() && info["cpu"]["quota_us"] == 100_000, "{info}");
+}

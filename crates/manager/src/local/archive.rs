@@ -3,8 +3,8 @@
 use std::io::{self, BufReader, Read, Write};
 
 use ramet_memory::COPY_BUDGET;
+use ramet_snapshot::Sections;
 use ramet_snapshot::stream::PageWriter;
-use ramet_snapshot::{MAX_STATE, Sections};
 
 use super::Local;
 use super::store::{Manifest, Pages, Snapshot, Staging, write_manifest};
@@ -87,6 +87,8 @@ impl Local {
     ) -> Result<SnapshotInfo> {
         // With the id that it claims, it could pass for the origin of a running VM.
         let mut manifest = Manifest { id: Id::random(), parent: None, ..manifest };
+        // Merging would let its guest time what other VMs hold.
+        manifest.spec.layout.unmerge();
         manifest.plan(&staging.0, COPY_BUDGET)?;
         state.put(&manifest);
         write_manifest(&staging.0, &state)?;
@@ -117,7 +119,10 @@ pub fn read_state(archive: &mut impl Read) -> ramet_snapshot::Result<Sections> {
     if found != VERSION {
         return Err(ramet_snapshot::Error::Version { what: "the archive", found, known: VERSION });
     }
-    let mut bytes = Vec::new();
-    archive.take(u64::from_le_bytes(length).min(2 * MAX_STATE as u64)).read_to_end(&mut bytes)?;
+    let (length, mut bytes) = (u64::from_le_bytes(length), Vec::new());
+    if length > Sections::MAX_BYTES as u64 {
+        return Err(io::Error::other("its state is past the 16 MiB limit").into());
+    }
+    archive.take(length).read_to_end(&mut bytes)?;
     Sections::from_bytes(&bytes)
 }

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use ramet_snapshot::{MAX_STATE, Sections};
+use ramet_snapshot::Sections;
 use rustix::fs::{CWD, RenameFlags};
 
 use super::{Folder, names_in};
@@ -123,7 +123,7 @@ impl Shelf {
 
 pub fn read_manifest(folder: &Folder) -> Result<Option<Sections>> {
     let read = || -> ramet_snapshot::Result<_> {
-        let bytes = found(folder.read(MANIFEST, 2 * MAX_STATE))?;
+        let bytes = found(folder.read(MANIFEST, Sections::MAX_BYTES))?;
         bytes.map(|bytes| Sections::from_bytes(&bytes)).transpose()
     };
     read().cannot(format_args!("read {}/{MANIFEST}", folder.path.display()))
