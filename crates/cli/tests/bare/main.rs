@@ -6,10 +6,15 @@ mod common;
 mod cpu_limits;
 mod cpu_state;
 mod damage;
+mod faults;
 mod kills;
 mod lifecycle;
+mod limits;
 mod model;
 mod modes;
+#[expect(dead_code, reason = "bare guests have no images")]
+#[path = "../linux/registry.rs"]
+mod registry;
 #[path = "../common/rewinding.rs"]
 mod rewinding;
 mod snapshots;

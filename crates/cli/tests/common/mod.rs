@@ -65,20 +65,20 @@ impl Home {
     /// The one emulated host that tests share. Each run starts it afresh.
     pub fn emulated() -> &'static Self {
         static HOME: OnceLock<Home> = OnceLock::new();
-        HOME.get_or_init(|| Self::wiped("emulated"))
+        HOME.get_or_init(|| Self::wiped("emulated", "emulated"))
     }
 
     /// The shared home for Linux guests: on hardware where there is some.
     pub fn linux() -> &'static Self {
         static HOME: OnceLock<Home> = OnceLock::new();
         match ramet_manager::has_hardware_virtualization() {
-            true => HOME.get_or_init(|| Self::wiped("native")),
+            true => HOME.get_or_init(|| Self::wiped("native", "native")),
             false => Self::emulated(),
         }
     }
 
-    fn wiped(host: &'static str) -> Self {
-        let path = scratch().join(host);
+    pub fn wiped(folder: &str, host: &'static str) -> Self {
+        let path = scratch().join(folder);
         drop(Self { path: path.clone(), host });
         Self { path, host }
     }
@@ -182,6 +182,13 @@ impl Drop for Home {
         }
         _ = std::fs::remove_dir_all(&self.path);
     }
+}
+
+/// Has a program such as `prlimit` run `command`.
+pub fn wrap<'a>(wrapper: &'a mut Command, command: &Command) -> &'a mut Command {
+    wrapper.arg(command.get_program()).args(command.get_args()).stdin(Stdio::null());
+    wrapper.envs(command.get_envs().filter_map(|(key, value)| Some((key, value?))));
+    wrapper.env_remove("LD_LIBRARY_PATH")
 }
 
 /// What a command that must succeed printed, trimmed.

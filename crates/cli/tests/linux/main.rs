@@ -5,9 +5,11 @@ mod commands;
 mod common;
 mod copies;
 mod emulated_host;
+mod hostile;
 mod identity;
 mod images;
 mod network;
+mod power_cut;
 mod registry;
 #[path = "../common/rewinding.rs"]
 mod rewinding;

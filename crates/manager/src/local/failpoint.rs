@@ -1,15 +1,21 @@
-//! Places where tests kill the manager. Release builds have none.
+//! Places where tests kill or stop the manager. Release builds have none.
 
 /// Kills this process if `RAMET_FAILPOINT` is `name`, or the number of points passed so far.
+/// `RAMET_STOPPOINT` stops it there instead.
 #[cfg(debug_assertions)]
 pub fn failpoint(name: &str) {
     use std::sync::atomic::{AtomicU32, Ordering};
 
+    use rustix::process::{Signal, getpid, kill_process};
+
     static PASSED: AtomicU32 = AtomicU32::new(0);
     let number = PASSED.fetch_add(1, Ordering::Relaxed).to_string();
-    if std::env::var("RAMET_FAILPOINT").is_ok_and(|wanted| wanted == name || wanted == number) {
-        eprintln!("failpoint {name}");
-        _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL);
+    for (variable, signal) in [("RAMET_FAILPOINT", Signal::KILL), ("RAMET_STOPPOINT", Signal::STOP)]
+    {
+        if std::env::var(variable).is_ok_and(|wanted| wanted == name || wanted == number) {
+            eprintln!("failpoint {name}");
+            _ = kill_process(getpid(), signal);
+        }
     }
 }
 
