@@ -21,7 +21,7 @@ pub struct Initramfs {
 }
 
 impl Initramfs {
-    pub(crate) fn new() -> Result<Self> {
+    pub fn new() -> Result<Self> {
         let mut archive = Self { bytes: Vec::new(), folders: HashSet::from(["/".into()]) };
         // Init gets its stdio from these, before it can mount `/dev`.
         for (path, major, minor) in [("/dev/console", 5, 1), ("/dev/null", 1, 3)] {

@@ -47,6 +47,10 @@ impl Stock {
         self.folder.join(KERNEL)
     }
 
+    pub fn busybox(&self) -> PathBuf {
+        self.folder.join(BUSYBOX)
+    }
+
     /// A guest's initramfs: the agent and the drivers for Ramet's devices.
     pub fn initramfs(&self) -> Result<Vec<u8>> {
         self.initramfs_with(&modules::GUEST)?.finish()
@@ -55,7 +59,7 @@ impl Stock {
     /// The start of the emulated host's root: the agent, KVM, drivers for QEMU and BusyBox.
     pub fn host_initramfs(&self) -> Result<Initramfs> {
         let mut archive = self.initramfs_with(&modules::HOST)?;
-        archive.file("/bin/busybox", 0o755, &read(&self.folder.join(BUSYBOX))?)?;
+        archive.file("/bin/busybox", 0o755, &read(&self.busybox())?)?;
         for applet in self.applets()? {
             archive.link(format!("/bin/{applet}"), "busybox")?;
         }
@@ -64,7 +68,7 @@ impl Stock {
 
     /// The one layer of the `builtin` image, as a tar archive.
     pub fn builtin_layer(&self) -> Result<Vec<u8>> {
-        Ok(builtin::layer(&read(&self.folder.join(BUSYBOX))?, &self.applets()?)?)
+        Ok(builtin::layer(&read(&self.busybox())?, &self.applets()?)?)
     }
 
     fn applets(&self) -> Result<Vec<String>> {

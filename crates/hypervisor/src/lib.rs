@@ -79,6 +79,9 @@ pub trait Vcpu: Send + 'static {
     /// Does ahead of time what the first [`Self::run`] on this thread would, and runs no guest code.
     fn adopt_thread(&mut self) {}
 
+    /// Maps RAM for the guest ahead of its first touch, where the host can.
+    fn pre_fault(&mut self, _addresses: &[std::ops::Range<u64>]) {}
+
     /// Runs the guest until it stops or is kicked. Always call it from the same thread.
     /// On return no access is half done, so the state can be saved.
     fn run(&mut self, bus: &dyn Bus) -> Result<Exit>;

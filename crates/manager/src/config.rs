@@ -149,7 +149,8 @@ impl Config {
         self.may_fork = true;
     }
 
-    pub(crate) fn cache_folder(&self) -> PathBuf {
+    /// Where the guest kernel is kept.
+    pub fn cache_folder(&self) -> PathBuf {
         self.cache.clone().unwrap_or_else(|| self.home.join("cache"))
     }
 }

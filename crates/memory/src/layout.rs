@@ -87,6 +87,13 @@ impl Span {
     pub fn addresses(&self) -> Range<u64> {
         self.address..self.address + (self.pages.end - self.pages.start) * PAGE
     }
+
+    /// Where the guest finds those of `pages` that are in this span.
+    pub fn addresses_of(&self, pages: &Range<u64>) -> Option<Range<u64>> {
+        let (start, end) = (pages.start.max(self.pages.start), pages.end.min(self.pages.end));
+        let address = |page| self.address + (page - self.pages.start) * PAGE;
+        (start < end).then(|| address(start)..address(end))
+    }
 }
 
 impl Layout {

@@ -5,6 +5,7 @@
 //! its final mapping, and offers no way to change it.
 
 mod gate;
+mod hint;
 mod layout;
 #[cfg(target_os = "linux")]
 mod linux;
@@ -16,15 +17,16 @@ mod restore;
 mod windows;
 
 pub use gate::{DeviceAccess, Fallback, RestoreMode, gate};
+pub use hint::Hint;
 pub use layout::{Attributes, GROWTH_STEP, HOLE, Layout, LayoutError, Span, Zone};
 #[cfg(target_os = "linux")]
 use linux as sys;
 #[cfg(target_os = "linux")]
-pub use linux::{check_address_space, check_userfaultfd};
+pub use linux::{WorkingSet, check_address_space, check_userfaultfd};
 pub use page_set::PageSet;
 pub use plan::{COPY_BUDGET, Plan};
 pub use ram::{GuestMemory, Ram};
-pub use restore::{Pager, Restore};
+pub use restore::{Pager, Restore, Restored};
 pub use sys::History;
 #[cfg(windows)]
 use windows as sys;

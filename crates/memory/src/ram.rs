@@ -54,6 +54,16 @@ impl Ram {
         self.mapping.address(&span.pages)
     }
 
+    /// A copy of a page, which the guest may be changing meanwhile.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn page(&self, page: u64) -> [u8; ramet_snapshot::PAGE_SIZE] {
+        let mut copy = [0; _];
+        // SAFETY: the page is inside the mapping, which `self` keeps alive.
+        unsafe { VolatileSlice::new(self.mapping.address(&(page..page + 1)), copy.len()) }
+            .copy_to(&mut copy);
+        copy
+    }
+
     /// Gives the whole pages among `addresses` back to the host. They then read as zeros, or as
     /// they are in the file that the VM was mapped from.
     pub fn discard(&self, addresses: Range<u64>) {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ramet_snapshot::Chain;
 
-use crate::{Error, Layout, RestoreMode, Result};
+use crate::{Error, History, Layout, Ram, RestoreMode, Result};
 
 /// In `OnDemand` mode, this must run on a thread of its own before anything touches RAM. It returns
 /// only when a page cannot be supplied, and the VM must then end.
@@ -19,6 +19,17 @@ pub struct Restore {
     pub mode: RestoreMode,
     /// In `Copy` mode, also allocates the pages that are zero.
     pub prefault: bool,
+    /// Where the snapshot keeps its [`crate::Hint`] for this mode, open for reading and writing.
+    #[cfg(target_os = "linux")]
+    pub hint: Option<std::fs::File>,
+}
+
+pub struct Restored {
+    pub ram: Arc<Ram>,
+    pub history: History,
+    pub pager: Option<Pager>,
+    #[cfg(target_os = "linux")]
+    pub working_set: Option<crate::WorkingSet>,
 }
 
 impl Restore {

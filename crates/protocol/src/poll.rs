@@ -41,6 +41,9 @@ impl<'a> Poll<'a> {
 pub struct Ready(Vec<(RawFd, Interest)>);
 
 impl Ready {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
     /// Whether a read would return at once, with data or without.
     pub fn readable(&self, fd: impl AsFd) -> bool {
         self.has(fd, Interest::IN | Interest::HUP | Interest::ERR)

@@ -2,6 +2,8 @@
 #![expect(unsafe_code, reason = "signals a thread, and shares its `immediate_exit` flag")]
 
 use std::cell::Cell;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32};
 use std::sync::{Arc, Once};
@@ -15,6 +17,7 @@ use super::{msr, refused};
 use crate::{Address, Bus, Error, Exit, Kicker, Result, Vcpu};
 
 const KICK_SIGNAL: i32 = libc::SIGUSR1;
+const PRE_FAULT_MEMORY: libc::Ioctl = 0xc040_aed5;
 
 thread_local! {
     /// The `immediate_exit` flag of the vCPU that this thread is running.
@@ -125,6 +128,18 @@ impl Vcpu for KvmVcpu {
         _ = self.fd.run();
         // SAFETY: the call has no arguments, and cannot fail.
         self.kick.thread.store(unsafe { libc::gettid() }, SeqCst);
+    }
+
+    /// It takes Linux 6.11 and two-level paging. Whatever else fails, the guest's own fault reports.
+    fn pre_fault(&mut self, addresses: &[Range<u64>]) {
+        for range in addresses {
+            let mut request = [range.start, range.end - range.start, 0, 0, 0, 0, 0, 0];
+            // SAFETY: KVM reads and updates `request`, which is a `struct kvm_pre_fault_memory`.
+            if unsafe { libc::ioctl(self.fd.as_raw_fd(), PRE_FAULT_MEMORY, &raw mut request) } != 0
+            {
+                return;
+            }
+        }
     }
 
     fn run(&mut self, bus: &dyn Bus) -> Result<Exit> {

@@ -26,13 +26,14 @@ pub unsafe fn vmm(entrance: &Entrance, lifeline: UnixStream) -> io::Result<()> {
     }
 }
 
-/// Does `work` in the background, holding nothing that the caller's caller may be waiting on.
+/// Does `work` in the background, with no descriptor but `keep`: the caller's caller may be waiting
+/// on any other.
 ///
 /// # Safety
 /// No other thread may hold a lock that `work` takes. The allocator's is looked after.
-pub unsafe fn janitor(work: impl FnOnce()) -> io::Result<()> {
+pub unsafe fn janitor(keep: Option<RawFd>, work: impl FnOnce()) -> io::Result<()> {
     // SAFETY: the caller's promise.
-    unsafe { detached(None, || disinherit(None).map(|()| work())) }
+    unsafe { detached(None, || disinherit(keep).map(|()| work())) }
 }
 
 unsafe fn detached(

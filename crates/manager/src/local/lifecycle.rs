@@ -1,14 +1,16 @@
 //! Pausing, stopping, removing and reaching VMs that exist.
 
 use std::io::Write;
+use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use ramet_vmm::api::Request;
 use ramet_vmm::machine::Stop;
 
+use super::cgroup::Leaf;
 use super::launch::Stopwatch;
-use super::vm::{LOG, PATIENCE, Seen, Vm, Vmm, open_folder};
+use super::vm::{LOG, PATIENCE, Process, Seen, Vm, Vmm, open_folder};
 use super::{Local, fork};
 use crate::error::{Context, found};
 use crate::host::Target;
@@ -69,6 +71,7 @@ impl Local {
         }
         // A full disk must not stop a removal.
         _ = vm.enter(State::Removing);
+        vm.vmm().dismiss()?.iter().for_each(Process::see_out);
         vm.destroy()
     }
 
@@ -76,15 +79,22 @@ impl Local {
     pub fn discard(&self, name: Name) -> Result<Option<Stop>> {
         let Some(mut vm) = Vm::lock_as_is(&self.config.home, &name)? else { return Ok(None) };
         let stop = vm.vmm().last_words();
-        let Some(leaf) = vm.record.cgroup.clone().ok().filter(|_| self.config.may_fork) else {
+        let process = vm.vmm().dismiss()?;
+        let see_out = || process.iter().for_each(Process::see_out);
+        if !self.config.may_fork {
+            see_out();
             return vm.destroy().map(|()| stop);
-        };
+        }
         // The kernel takes milliseconds to tear a VM down, and the user need not wait for that.
-        vm.vmm().kill()?;
         vm.remove_folder()?;
+        let tidy = || {
+            see_out();
+            vm.record.cgroup.iter().try_for_each(Leaf::remove)
+        };
+        let keep = process.as_ref().map(AsRawFd::as_raw_fd);
         #[expect(unsafe_code, reason = "forks the janitor")]
-        // SAFETY: removing a cgroup takes no lock.
-        unsafe { fork::janitor(|| _ = leaf.remove()) }.or_else(|_| leaf.remove())?;
+        // SAFETY: waiting, and removing a cgroup, take no lock.
+        unsafe { fork::janitor(keep, || _ = tidy()) }.or_else(|_| tidy())?;
         Ok(stop)
     }
 

@@ -49,7 +49,8 @@ pub struct Source<'a> {
 }
 
 impl Source<'_> {
-    fn start(&self) -> Result<Start> {
+    /// Only a snapshot that will be restored again is `hinted`.
+    fn start(&self, hinted: bool) -> Result<Start> {
         let Snapshot { manifest, state, folder, .. } = self.snapshot;
         let layers = match self.info.mode {
             RestoreMode::Mmap => self.snapshot.mappable_ram()?,
@@ -62,6 +63,7 @@ impl Source<'_> {
             captured_pages: manifest.spec.layout.pages(),
             mode: self.info.mode,
             prefault: self.options.prefault,
+            hint: hinted.then(|| self.snapshot.hint(self.info.mode)).flatten(),
         })
     }
 
@@ -158,7 +160,7 @@ impl Local {
         self.check_grants(&record)?;
         ramet_memory::check_address_space(&source.layout).map_err(Error::failed)?;
         snapshot.verify(false)?;
-        let start = source.start()?;
+        let start = source.start(true)?;
         source.link_into(&vm)?;
         failpoint("validated");
 
@@ -184,7 +186,7 @@ impl Local {
         let mode = vm.record.restore.as_ref().map(|info| info.requested).unwrap_or_default();
         let options = RestoreOptions { mode, ..Default::default() };
         let source = self.source(&snapshot, snapshot.manifest.parent.clone(), options)?;
-        let start = source.start()?;
+        let start = source.start(false)?;
         source.stamp(vm.record_mut());
         self.regrant(vm.record_mut(), Default::default())?;
         vm.enter(State::Waking)?;
@@ -268,7 +270,7 @@ impl Local {
         let (spec, grants) = (manifest.spec.clone(), source.options.grants.clone());
         let mut record = self.new_record(spec, manifest.platform.clone(), grants, throwaway)?;
         source.stamp(&mut record);
-        let start = source.start()?;
+        let start = source.start(source.snapshot.lasting)?;
         watch.lap("open");
         let vm = Vm::reserve(&self.config.home, name, record)?;
         let loading = self.load(vm, start, Some(source.snapshot.folder), watch)?;

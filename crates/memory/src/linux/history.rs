@@ -100,8 +100,7 @@ impl History {
         };
         // No mapping holds these, so dropping one would show the layer below it.
         let copied: PageSet = plan.copied.iter().map(|extent| extent.pages.clone()).collect();
-        let mut private =
-            self.pagemap.private(live, layout.pages()).map_err(host("scan memory"))?;
+        let mut private = self.pagemap.private(live).map_err(host("scan memory"))?;
         private.add_all(&copied);
 
         let (mut changed, mut cold) = (PageSet::default(), PageSet::default());
@@ -127,17 +126,18 @@ impl History {
     }
 
     fn find_changes(&mut self) -> Result<()> {
-        let (mapping, pages) = (&self.ram.mapping, self.ram.layout().pages());
+        let mapping = &self.ram.mapping;
         // Tracking costs a fault for each page written after it starts. A clone has few private
         // pages, so it starts only once captures repeat.
         if !self.tracking && (self.origin.is_none() || self.captures > 0) {
-            let start = |tracker: &Userfault| tracker.track_writes(mapping.raw_bytes(&(0..pages)));
+            let start =
+                |tracker: &Userfault| tracker.track_writes(mapping.raw_bytes(&mapping.pages()));
             self.tracking = self.tracker.as_ref().is_some_and(|tracker| start(tracker).is_ok());
         }
         self.captures += 1;
         let found = match self.tracking {
-            true => self.pagemap.take_written(mapping, pages),
-            false => self.pagemap.private(mapping, pages),
+            true => self.pagemap.take_written(mapping),
+            false => self.pagemap.private(mapping),
         };
         self.pending.add_all(&found.map_err(host("scan memory"))?);
         self.pending.add_all(&mapping.shared_pages());

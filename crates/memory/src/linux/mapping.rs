@@ -72,7 +72,11 @@ impl Mapping {
     /// A host without transparent huge pages refuses the advice, and loses nothing by it.
     pub fn apply_thp(&self, on: bool) {
         let advice = if on { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
-        _ = self.advise(&(0..self.pages), advice);
+        _ = self.advise(&self.pages(), advice);
+    }
+
+    pub fn pages(&self) -> Range<u64> {
+        0..self.pages
     }
 
     pub fn address(&self, pages: &Range<u64>) -> *mut u8 {

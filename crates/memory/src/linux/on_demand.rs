@@ -1,7 +1,9 @@
 //! Supplies a snapshot's pages as the guest first touches them.
 
+use std::convert::Infallible;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use ramet_snapshot::{BATCH_PAGES, Chain, bytes_in};
 
@@ -9,17 +11,22 @@ use super::Mapping;
 use super::userfault::Userfault;
 use crate::{Error, PageSet, Pager, Ram, Result, host};
 
-/// Pages supplied per fault. Larger clusters save faults, and copy more that is never used.
-const CLUSTER: u64 = 4;
+/// Pages supplied for a fault beside an earlier one. A lone fault gets only its own.
+const CLUSTER: u64 = 16;
+/// Faults come in bursts, and waking this thread for each would take longer than serving it.
+const VIGIL: Duration = Duration::from_micros(100);
 
 /// Whether this user can restore in `ondemand` mode.
 pub fn check_userfaultfd() -> Result<()> {
     Userfault::for_missing_pages().map(drop).map_err(Error::Userfaultfd)
 }
 
-pub fn pager(ram: &Ram, chain: Arc<Chain>) -> Result<Pager> {
+/// It supplies `expected` whenever no fault is waiting.
+pub fn pager(ram: &Ram, chain: Arc<Chain>, expected: Vec<Range<u64>>) -> Result<Pager> {
     let (layout, mapping) = (ram.layout(), ram.mapping.clone());
     let faults = Userfault::for_missing_pages().map_err(Error::Userfaultfd)?;
+    // The kernel would clear a huge page for a fault, and then drop it to ask us.
+    mapping.apply_thp(false);
     let all = mapping.raw_bytes(&(0..layout.pages()));
     faults.report_missing(all).map_err(host("register memory with userfaultfd"))?;
 
@@ -27,11 +34,10 @@ pub fn pager(ram: &Ram, chain: Arc<Chain>) -> Result<Pager> {
     let mut server =
         Server { faults, mapping, chain, huge, served: PageSet::default(), buffer: vec![] };
     Ok(Box::new(move || {
-        let error = std::iter::repeat_with(|| server.serve_one()).find_map(Result::err);
-
+        let Err(error) = server.serve(expected.into_iter().filter(|_| !huge));
         // Closing the descriptor would let waiting threads go on with zeros.
         std::mem::forget(server);
-        error.expect("the iterator is endless")
+        error
     }))
 }
 
@@ -46,24 +52,45 @@ struct Server {
 }
 
 impl Server {
-    fn serve_one(&mut self) -> Result<()> {
-        let page =
-            self.mapping.page_at(self.faults.next_fault().map_err(host("wait for a fault"))?);
-        let size = if self.huge { BATCH_PAGES } else { CLUSTER };
-        let cluster = page - page % size..page - page % size + size;
-
-        if self.huge {
-            self.supply(&cluster, true)?;
-        } else if self.served.contains(page) {
-            // The balloon took it, or another thread's fault has just brought it in.
-            self.supply(&(page..page + 1), false)?;
-        } else {
-            for extent in self.chain.clone().extents(cluster.clone()) {
-                self.supply(&extent.pages, extent.is_stored())?;
+    fn serve(&mut self, mut expected: impl Iterator<Item = Range<u64>>) -> Result<Infallible> {
+        let mut last_fault = Instant::now();
+        loop {
+            if let Some(address) = self.faults.next_fault().map_err(host("read a fault"))? {
+                self.answer(self.mapping.page_at(address))?;
+                last_fault = Instant::now();
+            } else if let Some(pages) = expected.next() {
+                self.supply_unserved(pages)?;
+            } else if last_fault.elapsed() < VIGIL {
+                std::thread::yield_now();
+            } else {
+                self.faults.wait().map_err(host("wait for a fault"))?;
             }
-            self.served.insert(cluster.clone());
         }
-        self.faults.wake(self.mapping.raw_bytes(&cluster)).map_err(host("wake the guest"))
+    }
+
+    fn answer(&mut self, page: u64) -> Result<()> {
+        let around = |size: u64| page - page % size..page - page % size + size;
+        if self.huge {
+            self.supply(&around(BATCH_PAGES), true)
+        } else if self.served.contains(page) {
+            // The balloon took it, or it came in after the fault was raised.
+            self.supply(&around(1), false)
+        } else {
+            let dense =
+                self.served.contains(page.wrapping_sub(1)) || self.served.contains(page + 1);
+            self.supply_unserved(around(if dense { CLUSTER } else { 1 }))
+        }
+    }
+
+    fn supply_unserved(&mut self, pages: Range<u64>) -> Result<()> {
+        let unserved = pages.clone().filter(|page| !self.served.contains(*page));
+        let unserved: PageSet = unserved.map(|page| page..page + 1).collect();
+        let chain = self.chain.clone();
+        for extent in unserved.ranges().flat_map(|run| chain.extents(run)) {
+            self.supply(&extent.pages, extent.is_stored())?;
+        }
+        self.served.insert(pages);
+        Ok(())
     }
 
     fn supply(&mut self, pages: &Range<u64>, stored: bool) -> Result<()> {

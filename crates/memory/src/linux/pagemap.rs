@@ -45,31 +45,40 @@ impl Pagemap {
     }
 
     /// The anonymous pages, in memory or swapped out.
-    pub fn private(&self, mapping: &Mapping, pages: u64) -> io::Result<PageSet> {
-        match self.scan(mapping, pages, ScanArguments::default()) {
+    pub fn private(&self, mapping: &Mapping) -> io::Result<PageSet> {
+        self.find(mapping, FILE | ZERO_PAGE)
+    }
+
+    /// The pages that are mapped at all.
+    pub fn present(&self, mapping: &Mapping) -> io::Result<PageSet> {
+        self.find(mapping, 0)
+    }
+
+    /// The anonymous pages written since the last call, in a mapping whose writes are tracked.
+    pub fn take_written(&self, mapping: &Mapping) -> io::Result<PageSet> {
+        let written =
+            ScanArguments { flags: PROTECT_MATCHING, all_of: WRITTEN, ..Default::default() };
+        self.scan(mapping, FILE | ZERO_PAGE, written)
+    }
+
+    fn find(&self, mapping: &Mapping, but: u64) -> io::Result<PageSet> {
+        match self.scan(mapping, but, ScanArguments::default()) {
             // Before Linux 6.7.
-            Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => self.read(mapping, pages),
+            Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => self.read(mapping, but),
             result => result,
         }
     }
 
-    /// The anonymous pages written since the last call, in a mapping whose writes are tracked.
-    pub fn take_written(&self, mapping: &Mapping, pages: u64) -> io::Result<PageSet> {
-        let written =
-            ScanArguments { flags: PROTECT_MATCHING, all_of: WRITTEN, ..Default::default() };
-        self.scan(mapping, pages, written)
-    }
-
-    fn scan(&self, mapping: &Mapping, pages: u64, filter: ScanArguments) -> io::Result<PageSet> {
+    fn scan(&self, mapping: &Mapping, but: u64, filter: ScanArguments) -> io::Result<PageSet> {
         let mut regions = [[0u64; 3]; 512];
-        let start = mapping.address(&(0..pages)).addr() as u64;
+        let start = mapping.address(&mapping.pages()).addr() as u64;
         let mut arguments = ScanArguments {
             size: size_of::<ScanArguments>() as u64,
             start,
-            end: start + pages * PAGE,
+            end: start + mapping.pages().end * PAGE,
             capacity: regions.len() as u64,
-            inverted: FILE | ZERO_PAGE,
-            all_of: filter.all_of | FILE | ZERO_PAGE,
+            inverted: but,
+            all_of: filter.all_of | but,
             any_of: PRESENT | SWAPPED,
             ..filter
         };
@@ -87,11 +96,11 @@ impl Pagemap {
         Ok(found)
     }
 
-    fn read(&self, mapping: &Mapping, pages: u64) -> io::Result<PageSet> {
-        let (present, swapped, file) = (1 << 63, 1 << 62, 1 << 61);
+    fn read(&self, mapping: &Mapping, but: u64) -> io::Result<PageSet> {
+        let (present, swapped, file) = (1 << 63, 1 << 62, u64::from(but & FILE != 0) << 61);
         let mut entries = [[0; 8]; 512];
         let mut found = PageSet::default();
-        for batch in batches(0..pages) {
+        for batch in batches(mapping.pages()) {
             let offset = mapping.address(&batch).addr() as u64 / PAGE * 8;
             self.0.read_exact_at(entries.as_flattened_mut(), offset)?;
             for (page, entry) in batch.zip(entries.map(u64::from_ne_bytes)) {
@@ -115,7 +124,7 @@ mod tests {
         let written: PageSet = (0..4096).step_by(3).map(|page| page..page + 1).collect();
         written.ranges().for_each(|pages| mapping.bytes_mut(&pages).fill(1));
         let pagemap = Pagemap::open().unwrap();
-        assert_eq!(pagemap.private(&mapping, 4096).unwrap(), written);
-        assert_eq!(pagemap.read(&mapping, 4096).unwrap(), written);
+        assert_eq!(pagemap.private(&mapping).unwrap(), written);
+        assert_eq!(pagemap.read(&mapping, FILE).unwrap(), written);
     }
 }

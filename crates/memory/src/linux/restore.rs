@@ -7,15 +7,15 @@ use ramet_snapshot::{BATCH_PAGES, Chain, Source, bytes_in};
 use rustix::mm::Advice;
 
 use super::on_demand;
-use super::{History, Mapping};
-use crate::{Error, Layout, Pager, Plan, Ram, Restore, RestoreMode, Result, host};
+use super::{History, Mapping, WorkingSet};
+use crate::{Error, Layout, Plan, Ram, Restore, RestoreMode, Restored, Result, host};
 
 const MAX_COPY_THREADS: usize = 8;
 
 impl Restore {
-    pub fn run(self) -> Result<(Arc<Ram>, History, Option<Pager>)> {
+    pub fn run(self) -> Result<Restored> {
         self.check()?;
-        let Self { layout, chain, mode, prefault, .. } = self;
+        let Self { layout, chain, mode, prefault, hint, .. } = self;
         let (mapping, plan) = match mode {
             RestoreMode::Mmap => {
                 let plan = Plan::new(&chain, u64::MAX).ok_or(Error::Scattered)?;
@@ -25,12 +25,14 @@ impl Restore {
             RestoreMode::OnDemand => (Mapping::blank(&layout)?, None),
         };
         let ram = Arc::new(Ram::new(mapping, layout));
-        let pager = (mode == RestoreMode::OnDemand).then(|| on_demand::pager(&ram, chain.clone()));
-        Ok((
-            ram.clone(),
-            History::with_origin(ram, plan.map(|plan| (chain, plan)))?,
-            pager.transpose()?,
-        ))
+        let working_set =
+            hint.and_then(|file| WorkingSet::open(ram.clone(), chain.clone(), mode, file).ok());
+        let pager = (mode == RestoreMode::OnDemand).then(|| {
+            let expected = working_set.iter().flat_map(WorkingSet::expected).collect();
+            on_demand::pager(&ram, chain.clone(), expected)
+        });
+        let history = History::with_origin(ram.clone(), plan.map(|plan| (chain, plan)))?;
+        Ok(Restored { ram, history, pager: pager.transpose()?, working_set })
     }
 }
 

@@ -5,6 +5,8 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
 use rustix::mm::{UserfaultfdFlags, userfaultfd};
 
 const API: libc::Ioctl = 0xc018_aa3f;
@@ -19,7 +21,6 @@ const FEATURE_WP_UNPOPULATED: u64 = 1 << 13;
 const FEATURE_WP_ASYNC: u64 = 1 << 15;
 const MODE_MISSING: u64 = 1;
 const MODE_WP: u64 = 2;
-const DONT_WAKE: u64 = 1;
 
 #[derive(Debug)]
 pub struct Userfault(File);
@@ -27,12 +28,13 @@ pub struct Userfault(File);
 impl Userfault {
     /// Reports missing pages of `bytes`, KVM's own accesses included, which takes permission.
     pub fn for_missing_pages() -> io::Result<Self> {
+        let flags = UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::NONBLOCK;
         // SAFETY: the descriptor affects only ranges that we register.
-        let direct = unsafe { userfaultfd(UserfaultfdFlags::CLOEXEC) };
+        let direct = unsafe { userfaultfd(flags) };
         let file = direct.map(File::from).or_else(|_| {
             let device = File::options().read(true).write(true).open("/dev/userfaultfd")?;
             // SAFETY: this request takes flags by value.
-            let fd = unsafe { libc::ioctl(device.as_raw_fd(), NEW_FROM_DEVICE, libc::O_CLOEXEC) };
+            let fd = unsafe { libc::ioctl(device.as_raw_fd(), NEW_FROM_DEVICE, flags.bits()) };
             // SAFETY: on success it returns a new descriptor.
             checked(fd).map(|fd| unsafe { File::from_raw_fd(fd) })
         })?;
@@ -55,38 +57,43 @@ impl Userfault {
         self.call(REGISTER, &mut [start(bytes), bytes.len() as u64, MODE_WP, 0])
     }
 
-    /// Waits for a fault, and returns its address.
-    pub fn next_fault(&self) -> io::Result<u64> {
-        let mut message = [0; 32];
-        (&self.0).read_exact(&mut message)?;
-        Ok(u64::from_ne_bytes(*message[16..].first_chunk().expect("the message is long enough")))
+    /// The address of a fault, if one is waiting.
+    pub fn next_fault(&self) -> io::Result<Option<u64>> {
+        let mut message = [[0; 8]; 4];
+        match (&self.0).read_exact(message.as_flattened_mut()) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
+            result => result.map(|()| Some(u64::from_ne_bytes(message[2]))),
+        }
     }
 
-    /// Fills the missing pages of `to` from `data`, or with zeros. Pages that are there stay.
+    pub fn wait(&self) -> io::Result<()> {
+        Ok(retry_on_intr(|| poll(&mut [PollFd::new(&self.0, PollFlags::IN)], None)).map(drop)?)
+    }
+
+    /// Fills the missing pages of `to` from `data`, or with zeros, and wakes those who wait for
+    /// them. Pages that are there stay.
     pub fn fill(&self, to: *mut [u8], data: Option<&[u8]>) -> io::Result<()> {
         assert!(data.is_none_or(|data| data.len() == to.len()));
         let mut done = 0;
         while done < to.len() as u64 {
             let (at, left) = (start(to) + done, to.len() as u64 - done);
             let (result, progress) = if let Some(data) = data {
-                let mut copy = [at, data.as_ptr().addr() as u64 + done, left, DONT_WAKE, 0];
+                let mut copy = [at, data.as_ptr().addr() as u64 + done, left, 0, 0];
                 (self.call(COPY, &mut copy), copy[4])
             } else {
-                let mut zero = [at, left, DONT_WAKE, 0];
+                let mut zero = [at, left, 0, 0];
                 (self.call(ZEROPAGE, &mut zero), zero[3])
             };
             done += match result.as_ref().map_err(io::Error::kind) {
                 Ok(()) => left,
                 Err(io::ErrorKind::WouldBlock) => progress.cast_signed().max(0).cast_unsigned(),
-                Err(io::ErrorKind::AlreadyExists) => ramet_snapshot::PAGE,
+                Err(io::ErrorKind::AlreadyExists) => {
+                    self.call(WAKE, &mut [at, left]).map(|()| ramet_snapshot::PAGE)?
+                }
                 Err(_) => return result,
             };
         }
         Ok(())
-    }
-
-    pub fn wake(&self, bytes: *mut [u8]) -> io::Result<()> {
-        self.call(WAKE, &mut [start(bytes), bytes.len() as u64])
     }
 
     fn handshake(self, features: u64) -> io::Result<Self> {

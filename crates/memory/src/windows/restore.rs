@@ -5,12 +5,12 @@ use std::sync::Arc;
 use ramet_snapshot::Source;
 
 use super::{History, Mapping, unsupported};
-use crate::{Pager, Ram, Restore, RestoreMode, Result};
+use crate::{Ram, Restore, RestoreMode, Restored, Result};
 
 impl Restore {
     /// Every page is supplied here or by the system, so there is never a pager. `prefault`
     /// allocates nothing more than copying does: Windows commits all of RAM from the start.
-    pub fn run(self) -> Result<(Arc<Ram>, History, Option<Pager>)> {
+    pub fn run(self) -> Result<Restored> {
         self.check()?;
         let Self { layout, chain, mode, .. } = self;
         // A view starts on a multiple of 64 KiB, in the file and in memory. The base layer does,
@@ -27,6 +27,6 @@ impl Restore {
             }
         }
         let ram = Arc::new(Ram::new(mapping, layout));
-        Ok((ram.clone(), History::new(ram)?, None))
+        Ok(Restored { history: History::new(ram.clone())?, ram, pager: None })
     }
 }

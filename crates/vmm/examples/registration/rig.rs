@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use ramet_hypervisor::{Hypervisor, Vm, lazy};
-use ramet_memory::{History, Layout, Ram, Restore, RestoreMode};
+use ramet_memory::{History, Layout, Ram, Restore, RestoreMode, Restored};
 use ramet_probe::Probe;
 use ramet_snapshot::{Chain, Layer, LayerWriter, Placement, Sections};
 use ramet_vmm::machine::{Boot, Machine, Parts};
@@ -95,8 +95,10 @@ impl Snapshot {
             chain: Arc::new(open(&self.layers)?),
             mode: RestoreMode::Mmap,
             prefault: false,
+            #[cfg(target_os = "linux")]
+            hint: None,
         };
-        let (ram, history, _no_pager) = restore.run()?;
+        let Restored { ram, history, .. } = restore.run()?;
         let (parts, bell) = parts(&ram, self.vcpus, registration);
         let machine = Machine::restore(hypervisor, parts, &self.state)?;
         let (vcpus, parent, output) = (self.vcpus, self.layers.clone(), VecDeque::new());

@@ -60,6 +60,8 @@ pub enum Start {
         captured_pages: u64,
         mode: RestoreMode,
         prefault: bool,
+        /// The file where clones share their [`ramet_memory::Hint`].
+        hint: Option<Fd>,
     },
 }
 
@@ -99,6 +101,8 @@ pub enum Request {
     Shutdown,
     /// The answer is the network's end of the link, unless it has been taken.
     TakeLink,
+    /// Ends the VM, and lets it leave a hint first. Not answered.
+    End,
 }
 
 /// What a VM needs to run, and not to be built: the manager prepares it meanwhile.

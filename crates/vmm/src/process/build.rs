@@ -3,11 +3,11 @@
 use std::fs::File;
 use std::io::Read;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ramet_devices::Disk;
 use ramet_hypervisor::kvm::Kvm;
-use ramet_memory::{GROWTH_STEP, History, Ram, Restore};
+use ramet_memory::{GROWTH_STEP, History, Ram, Restore, RestoreMode, Restored};
 use ramet_snapshot::{Chain, Layer, PAGE};
 use rustix::event::EventfdFlags;
 
@@ -16,6 +16,9 @@ use super::{Channel, Console, Origin, Vmm, confine, status};
 use crate::Result;
 use crate::api::{Built, DiskFiles, Fd, Launch, LayerFile, Start, Timings};
 use crate::machine::{Boot, Machine, Parts};
+
+/// How much of a clone's life its hint is about.
+const FIRST_MOMENTS: Duration = Duration::from_secs(2);
 
 pub fn build(launch: Launch) -> Result<(Vmm, Built)> {
     let Launch { kvm, two_level_paging, status, vcpus, layout, start, disk } = launch;
@@ -37,7 +40,7 @@ pub fn build(launch: Launch) -> Result<(Vmm, Built)> {
     let parts = |ram| Parts { ram, vcpus, registration, confine_vcpu, bell: ring, disk };
 
     let landlock;
-    let (machine, history, origin) = match start {
+    let (machine, history, origin, working_set) = match start {
         Start::Boot { kernel, initrd, cmdline } => {
             let ram = Arc::new(Ram::blank(layout)?);
             let (kernel, initrd) = (kernel.take(), initrd.map(read).transpose()?);
@@ -45,12 +48,13 @@ pub fn build(launch: Launch) -> Result<(Vmm, Built)> {
             lap("memory");
             landlock = confine::drop_rights(&bell)?;
             let boot = Boot { kernel: &kernel, initrd: initrd.as_deref(), cmdline: &cmdline };
-            (Machine::boot(&kvm, parts(ram), boot)?, history, None)
+            (Machine::boot(&kvm, parts(ram), boot)?, history, None, None)
         }
-        Start::Restore { id, state, layers, captured_pages, mode, prefault } => {
+        Start::Restore { id, state, layers, captured_pages, mode, prefault, hint } => {
             let chain = Arc::new(open_chain(layers)?);
-            let restore = Restore { layout, captured_pages, chain, mode, prefault };
-            let (ram, history, pager) = restore.run()?;
+            let hint = hint.map(Fd::take);
+            let restore = Restore { layout, captured_pages, chain, mode, prefault, hint };
+            let Restored { ram, history, pager, working_set } = restore.run()?;
             lap("memory");
             landlock = confine::drop_rights(&bell)?;
             if let Some(pager) = pager {
@@ -66,7 +70,10 @@ pub fn build(launch: Launch) -> Result<(Vmm, Built)> {
             let added = steps.filter(|(step, _)| *step >= known / GROWTH_STEP);
             let added_memory = added.map(|(_, range)| range).collect();
             let machine = Machine::restore(&kvm, parts(ram), &state)?;
-            (machine, history, Some(Origin { id, state, added_memory }))
+            if let Some(working_set) = working_set.as_ref().filter(|_| mode == RestoreMode::Mmap) {
+                machine.pre_fault(&working_set.populate_waking());
+            }
+            (machine, history, Some(Origin { id, state, added_memory }), working_set)
         }
     };
     lap("machine");
@@ -74,6 +81,8 @@ pub fn build(launch: Launch) -> Result<(Vmm, Built)> {
     let vmm = Vmm {
         machine,
         history,
+        working_set,
+        review_at: Instant::now() + FIRST_MOMENTS,
         bell,
         console: Console::default(),
         channel,

@@ -12,9 +12,10 @@ mod turn;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
+use std::time::Instant;
 
 use ramet_hypervisor::kvm::KvmVm;
-use ramet_memory::History;
+use ramet_memory::{History, WorkingSet};
 use ramet_protocol::poll::Interest;
 use ramet_snapshot::Sections;
 
@@ -29,6 +30,9 @@ use crate::{Error, Result};
 struct Vmm {
     machine: Machine<KvmVm>,
     history: History,
+    /// Kept until `review_at`, the first rewind or the VM's end.
+    working_set: Option<WorkingSet>,
+    review_at: Instant,
     /// Rung by devices.
     bell: Arc<OwnedFd>,
     console: Console,

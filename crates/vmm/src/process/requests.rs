@@ -6,6 +6,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use ramet_memory::WorkingSet;
 use ramet_protocol::poll::{Interest, Ready};
 use rustix::net::SendFlags;
 use serde::Serialize;
@@ -71,6 +72,7 @@ impl Vmm {
             Request::Rewind(generation) => reply(to, fatal(self.rewind(generation))),
             Request::Shutdown => reply(to, self.shut_down()),
             Request::TakeLink => reply(to, Ok(self.spare_link.take())),
+            Request::End => Err(stopped("it was removed")),
             Request::Agent | Request::Console => Ok(()),
         }
     }
@@ -104,7 +106,9 @@ impl Vmm {
         self.machine.announce(generation.id);
         self.first_turn()?;
         let refusal = |why| stopped(format!("the guest did not start: {why}"));
-        self.await_answer(generation.patience)?.map_err(refusal)
+        self.await_answer(generation.patience)?.map_err(refusal)?;
+        self.working_set.iter_mut().for_each(WorkingSet::note_awake);
+        Ok(())
     }
 
     /// Takes in what is already waiting on the sockets, and then lets the guest run.
@@ -189,6 +193,7 @@ impl Vmm {
 
     fn rewind(&mut self, generation: Generation) -> Result<()> {
         self.set_running(false);
+        self.review();
         let origin = self.origin.as_ref().expect("a VM that can rewind was restored");
         // SAFETY: the vCPUs are paused, and devices run only on their threads and on this one.
         unsafe { self.history.rewind() }?;

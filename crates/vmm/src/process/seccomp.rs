@@ -63,7 +63,7 @@ const MAIN_IOCTLS: Ioctls = &[
     (0xae8e, 2), (0xae98, 2), (0xae9f, 1), (0xaea0, 2), // the APIC, the run state and events
     (0xae7b, 1), (0xae7c, 1), (0xaead, 1), // the clock
     (0xae46, 1), // KVM_SET_USER_MEMORY_REGION
-    (0xaa00, 2), (0x6610, 1), // tracking writes, and PAGEMAP_SCAN
+    (0xaa00, 1), (0x6610, 1), // tracking writes, and PAGEMAP_SCAN
 ];
 
 /// `KVM_RUN`, `KVM_GET_REGS` and `KVM_SIGNAL_MSI`.
@@ -89,7 +89,7 @@ fn compile(role: Role) -> Result<BpfProgram, BackendError> {
     let (calls, ioctls): (&[&[i64]], Ioctls) = match role {
         Role::Main { .. } => (&[COMMON, DISK, WAITING, STREAMS], MAIN_IOCTLS),
         Role::Vcpu => (&[COMMON, DISK], VCPU_IOCTLS),
-        Role::Pager => (&[COMMON, WAITING], PAGER_IOCTLS),
+        Role::Pager => (&[COMMON, WAITING, &[SYS_sched_yield]], PAGER_IOCTLS),
         Role::Network => (&[COMMON, WAITING, STREAMS, NETWORK], &[]),
     };
     let mut rules: BTreeMap<_, _> = calls.concat().into_iter().map(|call| (call, vec![])).collect();

@@ -3,6 +3,7 @@
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
+use ramet_memory::WorkingSet;
 use ramet_protocol::poll::{Interest, Poll, Ready};
 
 use super::{Vmm, stopped};
@@ -22,6 +23,9 @@ impl Vmm {
     pub(super) fn turn(&mut self, requests: Requests, deadline: Option<Instant>) -> Result<Ready> {
         let mut poll = Poll::default();
         deadline.into_iter().for_each(|deadline| poll.until(deadline));
+        if let Some(working_set) = &self.working_set {
+            poll.until(if working_set.has_more() { Instant::now() } else { self.review_at });
+        }
         poll.watch(&self.bell, Interest::IN);
         self.console.watch(&mut poll);
         self.channel.iter().for_each(|channel| channel.watch(&mut poll));
@@ -41,7 +45,19 @@ impl Vmm {
             _ = rustix::io::read(&self.bell, &mut [0; 8]);
         }
         self.pump(&ready)?;
+        match &mut self.working_set {
+            Some(working_set) if working_set.has_more() && ready.is_empty() => {
+                working_set.populate_more()
+            }
+            Some(_) if Instant::now() >= self.review_at => self.review(),
+            _ => {}
+        }
         Ok(ready)
+    }
+
+    /// A hint that cannot be written costs later clones some time, and no more.
+    pub(super) fn review(&mut self) {
+        _ = self.working_set.take().map(WorkingSet::review);
     }
 
     /// Also what makes a change to `paused` take effect.
@@ -106,5 +122,6 @@ impl Vmm {
             let ready = poll.wait().unwrap_or_default();
             self.console.pump(board, &ready);
         }
+        self.review();
     }
 }

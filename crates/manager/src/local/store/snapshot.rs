@@ -3,11 +3,12 @@
 use std::time::SystemTime;
 
 use ramet_hypervisor::Platform;
-use ramet_memory::{Layout, Plan};
+use ramet_memory::{Layout, Plan, RestoreMode};
 use ramet_protocol::control::Defaults;
 use ramet_snapshot::{LayerWriter, PAGE, Placement, Section, Sections};
-use ramet_vmm::api::LayerFile;
+use ramet_vmm::api::{Fd, LayerFile};
 use ramet_vmm::machine::MAX_VCPUS;
+use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
 use super::layers::{self, Layers, MAX_LAYERS};
@@ -149,6 +150,13 @@ impl<'a> Snapshot<'a> {
         }
         self.flatten()?;
         Ok(vec![layers::hand_over(self.folder, &self.flat_name())?])
+    }
+
+    /// Where clones keep what they learn of the pages that they touch. Like the flattened file, it
+    /// is only a cache.
+    pub fn hint(&self, mode: RestoreMode) -> Option<Fd> {
+        let open = || self.folder.writable(&format!("{mode}.hint"), OFlags::empty()).ok();
+        (mode != RestoreMode::Copy).then(open).flatten().map(Fd::new)
     }
 
     /// Makes sure of the one file that stands for all of RAM's layers. It is only a cache.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use ramet_vmm::api::Request;
 pub use record::{Ancestor, Record};
 use rustix::fs::OFlags;
-pub use vmm::Vmm;
+pub use vmm::{Process, Vmm};
 
 use super::cgroup::Leaf;
 use super::failpoint;

@@ -4,7 +4,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
@@ -22,6 +22,8 @@ use crate::{Error, Result};
 
 /// Freeing tens of gigabytes takes a while.
 const EXIT_PATIENCE: Duration = Duration::from_secs(120);
+
+const LAST_MOMENT: Duration = Duration::from_millis(250);
 
 pub struct Vmm<'a>(pub &'a Folder);
 
@@ -48,9 +50,14 @@ impl Vmm<'_> {
 
     /// Returns the process, to wait for.
     pub fn kill(&self) -> Result<Option<Process>> {
+        Ok(self.process()?.inspect(Process::kill))
+    }
+
+    /// Asks it to end, so that it can leave a hint. Returns the process, to [`Process::see_out`].
+    pub fn dismiss(&self) -> Result<Option<Process>> {
         let process = self.process()?;
-        if let Some(Process(pidfd)) = &process {
-            _ = rustix::process::pidfd_send_signal(pidfd, Signal::KILL);
+        if self.dial(&Request::End).is_err() {
+            process.iter().for_each(Process::kill);
         }
         Ok(process)
     }
@@ -111,7 +118,23 @@ impl Vmm<'_> {
 
 pub struct Process(OwnedFd);
 
+impl AsRawFd for Process {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+}
+
 impl Process {
+    /// Kills a process that was dismissed, unless it ends in a moment.
+    pub fn see_out(&self) {
+        if !self.ends_within(LAST_MOMENT) {
+            self.kill();
+        }
+    }
+
+    fn kill(&self) {
+        _ = rustix::process::pidfd_send_signal(&self.0, Signal::KILL);
+    }
     pub fn ends_within(&self, patience: Duration) -> bool {
         let deadline = Instant::now() + patience;
         while Instant::now() < deadline {

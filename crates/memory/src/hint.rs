@@ -1,0 +1,129 @@
+//! The pages that a snapshot's clones are expected to touch. It is only ever advice.
+
+use std::ops::Range;
+
+use ramet_snapshot::{Section, Sections, batches};
+use serde::{Deserialize, Serialize};
+
+use crate::PageSet;
+
+/// The most pages that a hint makes private ahead of need: 16 MiB.
+pub const MAX_COPIED: u64 = 4096;
+/// The most that it has read, which stay shared: 256 MiB.
+const MAX_READ: u64 = 65536;
+const MAX_RUNS: usize = 8192;
+/// A clone may touch this many pages more or less, and still be doing the same job.
+const SLACK: u64 = 64;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Touched {
+    pub written: Vec<Range<u64>>,
+    pub read: Vec<Range<u64>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hint {
+    /// What a guest touches as it wakes, whatever it goes on to do.
+    pub waking: Touched,
+    pub later: Touched,
+    /// How many private pages the clone had that this was learnt from.
+    pub private: u64,
+}
+
+impl Section for Hint {
+    const KIND: &'static str = "hint";
+    const VERSION: u32 = 1;
+}
+
+impl Hint {
+    /// With every run and all of its bookkeeping, it is smaller than this.
+    pub const MAX_BYTES: usize = 256 << 10;
+
+    /// `waking` are those of `touched` that came first.
+    pub fn new(touched: &PageSet, waking: &PageSet, written: &PageSet, private: u64) -> Self {
+        let list = |early: bool, write: bool| {
+            let belongs =
+                |page: &u64| (waking.contains(*page), written.contains(*page)) == (early, write);
+            let pages = touched.ranges().flatten().filter(belongs).map(|page| page..page + 1);
+            pages.collect::<PageSet>().ranges().collect()
+        };
+        let stage = |early| Touched { written: list(early, true), read: list(early, false) };
+        Self { waking: stage(true), later: stage(false), private }.within(u64::MAX)
+    }
+
+    /// Any VMM of the snapshot can write these bytes, so nothing in them is trusted.
+    pub fn parse(bytes: &[u8], ram_pages: u64) -> Option<Self> {
+        Some(Sections::from_bytes(bytes).ok()?.get::<Self>().ok()?.within(ram_pages))
+    }
+
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut sections = Sections::default();
+        sections.put(self);
+        sections.to_bytes().expect("a hint is small")
+    }
+
+    pub fn written(&self) -> impl Iterator<Item = u64> {
+        self.waking.written.iter().chain(&self.later.written).cloned().flatten()
+    }
+
+    /// Whether a clone did about this job. It ended with `private` pages, and left `unchanged` of
+    /// those that were copied for it as they were.
+    pub fn fits(&self, private: u64, unchanged: u64) -> bool {
+        let written = self.written().count() as u64;
+        private.saturating_sub(self.private) <= self.private / 2 + SLACK
+            && unchanged <= written / 2 + SLACK
+    }
+
+    /// Keeps what is inside RAM and the limits, in runs that are each quick to bring in.
+    fn within(self, ram_pages: u64) -> Self {
+        let (mut copied, mut read, mut runs) = (MAX_COPIED, MAX_READ, MAX_RUNS);
+        let mut cut = |list: Vec<Range<u64>>, pages: &mut u64| {
+            let inside = list.into_iter().filter(|run| run.start < run.end && run.end <= ram_pages);
+            let affordable = inside.flat_map(batches).map_while(|run| {
+                *pages = pages.checked_sub(run.end - run.start)?;
+                runs = runs.checked_sub(1)?;
+                Some(run)
+            });
+            affordable.collect()
+        };
+        let [waking, later] = [self.waking, self.later].map(|stage| Touched {
+            written: cut(stage.written, &mut copied),
+            read: cut(stage.read, &mut read),
+        });
+        Self { waking, later, ..self }
+    }
+}
+
+#[cfg(test)]
+#[expect(clippy::single_range_in_vec_init, reason = "they are lists of ranges")]
+mod tests {
+    use super::*;
+
+    fn learnt() -> Hint {
+        let set = |pages| PageSet::from_iter([pages]);
+        Hint::new(&set(0..400), &set(0..150), &set(100..300), 200)
+    }
+
+    #[test]
+    fn pages_are_sorted_by_when_and_how_they_were_touched() {
+        let hint = Hint::parse(&learnt().to_bytes(), 400).unwrap();
+        assert_eq!(hint.waking, Touched { written: vec![100..150], read: vec![0..100] });
+        assert_eq!(hint.later, Touched { written: vec![150..300], read: vec![300..400] });
+    }
+
+    #[test]
+    fn a_clone_that_does_much_more_or_much_less_does_not_fit() {
+        for (private, unchanged, fits) in [(240, 40, true), (400, 0, false), (200, 190, false)] {
+            assert_eq!(learnt().fits(private, unchanged), fits, "{private}, {unchanged}");
+        }
+    }
+
+    #[test]
+    fn a_hostile_hint_stays_inside_ram_and_the_limits() {
+        let scattered = (0..1 << 15).map(|page| page << 9..(page << 9) + 1).collect();
+        let later = Touched { written: vec![7..u64::MAX, 0..1 << 24], read: scattered };
+        let hint = Hint::parse(&Hint { later, ..Hint::default() }.to_bytes(), 1 << 24).unwrap();
+        assert!(hint.written().eq(0..MAX_COPIED));
+        assert!(hint.later.read.len() < MAX_RUNS && hint.to_bytes().len() < Hint::MAX_BYTES);
+    }
+}

@@ -1,0 +1,147 @@
+//! Brings in the pages that a clone is expected to touch, and learns which those are.
+//!
+//! A clone that finds no [`Hint`] runs without, and leaves one. A clone that finds one that does
+//! not fit what it did clears it. So the hint follows the job that a snapshot is used for.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, Read};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use ramet_snapshot::{Chain, PAGE_SIZE};
+use rustix::mm::Advice;
+
+use super::pagemap::Pagemap;
+use super::userfault::Userfault;
+use crate::hint::{Hint, MAX_COPIED, Touched};
+use crate::{PageSet, Ram, RestoreMode};
+
+/// Pages that are brought in between two looks at anything else.
+const SLICE: u64 = 16;
+/// One in this many of a hint's pages is looked at, to judge it.
+const SAMPLING: u8 = 8;
+
+#[derive(Debug)]
+pub struct WorkingSet {
+    ram: Arc<Ram>,
+    chain: Arc<Chain>,
+    file: File,
+    pagemap: Pagemap,
+    hint: Option<Hint>,
+    /// What is still to be brought in.
+    due: VecDeque<(Range<u64>, Advice)>,
+    /// For a clone that learns, what it had touched once it was awake.
+    waking: PageSet,
+    /// While RAM is registered with this, a fault maps its own page and none of the neighbours.
+    _exact_faults: Option<Userfault>,
+}
+
+impl WorkingSet {
+    /// `file` holds the hint for this snapshot and `mode`, or anything else.
+    pub fn open(
+        ram: Arc<Ram>,
+        chain: Arc<Chain>,
+        mode: RestoreMode,
+        file: File,
+    ) -> io::Result<Self> {
+        let (mut bytes, all) = (Vec::with_capacity(16 << 10), 0..ram.layout().pages());
+        (&file).take(Hint::MAX_BYTES as u64).read_to_end(&mut bytes)?;
+        let (hint, mapped) = (Hint::parse(&bytes, all.end), mode == RestoreMode::Mmap);
+        let exact_faults = (mapped && hint.is_none()).then(|| {
+            let tracker = Userfault::for_write_tracking().ok()?;
+            tracker.track_writes(ram.mapping.raw_bytes(&all)).ok().map(|()| tracker)
+        });
+        let due = hint.iter().filter(|_| mapped).flat_map(|hint| steps(&hint.later)).collect();
+        let (pagemap, waking) = (Pagemap::open()?, PageSet::default());
+        Ok(Self {
+            ram,
+            chain,
+            file,
+            pagemap,
+            hint,
+            due,
+            waking,
+            _exact_faults: exact_faults.flatten(),
+        })
+    }
+
+    /// For a pager, which copies all that it supplies.
+    pub fn expected(&self) -> Vec<Range<u64>> {
+        let all = self.hint.iter().flat_map(|hint| steps(&hint.waking).chain(steps(&hint.later)));
+        let within_limit = all.scan(MAX_COPIED, |left, (pages, _)| {
+            *left = left.checked_sub(pages.end - pages.start)?;
+            Some(pages)
+        });
+        within_limit.collect()
+    }
+
+    /// Brings in what the guest needs to wake, and returns the guest-physical addresses of that.
+    pub fn populate_waking(&self) -> Vec<Range<u64>> {
+        let mut populated = PageSet::default();
+        for (pages, advice) in self.hint.iter().flat_map(|hint| steps(&hint.waking)) {
+            _ = self.ram.mapping.advise(&pages, advice);
+            populated.insert(pages);
+        }
+        let spans = self.ram.layout().spans();
+        let in_spans =
+            |pages: Range<u64>| spans.iter().filter_map(move |span| span.addresses_of(&pages));
+        populated.ranges().flat_map(in_spans).collect()
+    }
+
+    pub fn has_more(&self) -> bool {
+        !self.due.is_empty()
+    }
+
+    /// Brings in a little of the rest, beside a running guest. What fails, the guest's fault will report.
+    pub fn populate_more(&mut self) {
+        let mut done = 0;
+        while done < SLICE
+            && let Some((pages, advice)) = self.due.pop_front()
+        {
+            _ = self.ram.mapping.advise(&pages, advice);
+            done += pages.end - pages.start;
+        }
+    }
+
+    /// The guest has confirmed that it is awake.
+    pub fn note_awake(&mut self) {
+        if self.hint.is_none() {
+            self.waking = self.pagemap.present(&self.ram.mapping).unwrap_or_default();
+        }
+    }
+
+    /// Leaves a hint for later clones, or clears the one that did not fit.
+    pub fn review(self) -> io::Result<()> {
+        let private = self.pagemap.private(&self.ram.mapping)?;
+        let Some(hint) = &self.hint else {
+            let candidates = private.ranges().flatten().zip(0..MAX_COPIED).map(|(page, _)| page);
+            let written =
+                candidates.filter(|page| self.has_changed(*page)).map(|page| page..page + 1);
+            let touched = self.pagemap.present(&self.ram.mapping)?;
+            let bytes =
+                Hint::new(&touched, &self.waking, &written.collect(), private.len()).to_bytes();
+            // Two that write at once fail the checksum, and the next clone learns again.
+            self.file.write_all_at(&bytes, 0)?;
+            return self.file.set_len(bytes.len() as u64);
+        };
+        let sample = hint.written().step_by(SAMPLING.into());
+        let unchanged = sample.filter(|page| !private.contains(*page) || !self.has_changed(*page));
+        match hint.fits(private.len(), unchanged.count() as u64 * u64::from(SAMPLING)) {
+            true => Ok(()),
+            false => self.file.set_len(0),
+        }
+    }
+
+    fn has_changed(&self, page: u64) -> bool {
+        let mut before = [0; PAGE_SIZE];
+        self.chain.read(page, &mut before).is_ok() && self.ram.page(page) != before
+    }
+}
+
+/// Writes go first, since one would break up a huge page that a read had mapped.
+fn steps(touched: &Touched) -> impl Iterator<Item = (Range<u64>, Advice)> {
+    let writes = touched.written.iter().map(|pages| (pages.clone(), Advice::LinuxPopulateWrite));
+    writes.chain(touched.read.iter().map(|pages| (pages.clone(), Advice::LinuxPopulateRead)))
+}
