@@ -3,6 +3,7 @@
 mod bench;
 #[allow(unsafe_code, reason = "maps guest memory and hands it to KVM")]
 mod floor;
+mod soak;
 
 use std::path::PathBuf;
 
@@ -15,6 +16,8 @@ enum Task {
     Bench(bench::Options),
     /// Measure images, files and the network, with Linux guests
     BenchLinux(bench::linux::Options),
+    /// Run many operations for a long time, and look for leaks
+    Soak(soak::Options),
     /// The benchmark's floor: restore a guest with the bare ioctls
     #[command(hide = true)]
     Floor { snapshot: PathBuf },
@@ -24,6 +27,7 @@ fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Bench(options) => bench::run(&options),
         Task::BenchLinux(options) => bench::linux::run(&options),
+        Task::Soak(options) => soak::run(&options),
         Task::Floor { snapshot } => floor::restore(&snapshot),
     }
 }

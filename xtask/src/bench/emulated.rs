@@ -4,11 +4,13 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use ramet_manager::{Config, Event, Exec, Exit, Ramet};
+use ramet_manager::{Config, Event, Exec, Exit, HostKind, Ramet};
 
 use super::Options;
+use super::payload::{LINUX_FILES, gather_linux};
 
 const XTASK: &str = "/bin/xtask";
+const LINUX: &str = "/linux";
 
 pub fn run(options: &Options, binary: PathBuf, home: &Path) -> Result<()> {
     let mut files = Vec::new();
@@ -21,6 +23,17 @@ pub fn run(options: &Options, binary: PathBuf, home: &Path) -> Result<()> {
             argv.push(format!("--{name}=/bin/{name}"));
         }
     }
+    if options.wants_linux() {
+        let mut config = config.clone();
+        (config.host, config.emulated_files) = (HostKind::Emulated, Vec::new());
+        let ramet = Ramet::open(config)?;
+        let gathered = gather_linux(&ramet, home);
+        ramet.stop_emulator()?;
+        gathered?;
+        argv.push(format!("--linux={LINUX}"));
+    }
+    let linux = LINUX_FILES.map(|name| (home.join(name), Path::new(LINUX).join(name)));
+    config.emulated_files.extend(linux.into_iter().filter(|(file, _)| file.exists()));
     argv.extend(options.rounds.map(|rounds| format!("--rounds={rounds}")));
     argv.extend(options.rows.iter().cloned());
     xtask_inside(argv, files, binary, home)

@@ -12,6 +12,7 @@ use rustix::process::Signal;
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, OptionalActions};
 
+use super::payload::Payload;
 use super::process::Process;
 use super::workload::{FILL, Question};
 
@@ -59,7 +60,10 @@ impl Guest {
     }
 
     /// Brings a guest that has just been started to the state that is snapshotted.
-    pub fn warm(&mut self) -> Result<()> {
+    pub fn warm(&mut self, payload: &Payload) -> Result<()> {
+        if payload.initrd.is_some() {
+            self.expect(Question::PING)?;
+        }
         self.ask(Question { command: FILL, answer: None })
     }
 }

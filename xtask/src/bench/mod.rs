@@ -1,10 +1,12 @@
 //! `cargo xtask bench`: Ramet, its peers and a floor, taking turns on the same guest.
 
+mod chart;
 mod contenders;
 mod emulated;
 mod guest;
 pub mod linux;
-mod process;
+mod payload;
+pub mod process;
 mod race;
 mod report;
 mod rows;
@@ -18,7 +20,10 @@ use anyhow::{Context, Result};
 use clap::builder::{PossibleValue, PossibleValuesParser};
 
 use contenders::Field;
+pub use contenders::ramet::binary as release_binary;
+pub use race::millis;
 use report::Report;
+pub use report::percentile;
 use rows::ROWS;
 
 #[derive(clap::Args)]
@@ -32,6 +37,9 @@ pub struct Options {
     /// Also write every figure and sample to this file
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
+    /// Also draw the main rows in this SVG file
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
     /// The ramet binary [default: build it for release]
     #[arg(long, value_name = "PATH")]
     ramet: Option<PathBuf>,
@@ -45,11 +53,25 @@ pub struct Options {
     #[arg(long, value_name = "PATH")]
     cloud_hypervisor: Option<PathBuf>,
     /// Run inside the emulated host, which has two-level paging. Only ratios mean anything there
-    #[arg(long, conflicts_with_all = ["json", "no_ramet"])]
+    #[arg(long, conflicts_with_all = ["json", "chart", "no_ramet"])]
     emulated: bool,
     /// Where snapshots are kept during the run [default: the temporary folder]
     #[arg(long, value_name = "FOLDER")]
     scratch: Option<PathBuf>,
+    /// Where the emulated host has the Linux guests
+    #[arg(long, hide = true)]
+    linux: Option<PathBuf>,
+}
+
+impl Options {
+    fn wants(&self, row: &str) -> bool {
+        self.rows.is_empty() || self.rows.iter().any(|name| name == row)
+    }
+
+    fn wants_linux(&self) -> bool {
+        !self.no_ramet
+            && ROWS.iter().any(|row| row.name.starts_with("linux") && self.wants(row.name))
+    }
 }
 
 fn row_names() -> PossibleValuesParser {
@@ -71,16 +93,20 @@ pub fn run(options: &Options) -> Result<()> {
 
     let mut report = Report::new()?;
     for row in ROWS {
-        if options.rows.is_empty() || options.rows.iter().any(|name| name == row.name) {
+        if options.wants(row.name) {
             let rounds = options.rounds.map_or(row.rounds, NonZeroUsize::get);
             let lines =
                 (row.measure)(&field, rounds).with_context(|| format!("row {}", row.name))?;
             println!("{}", report.add(row, lines));
         }
     }
-    if let Some(path) = &options.json {
-        fs::write(path, serde_json::to_vec_pretty(&report)?)
-            .with_context(|| format!("cannot write {}", path.display()))?;
+    for (path, text) in [
+        (&options.json, serde_json::to_string_pretty(&report)?),
+        (&options.chart, chart::draw(&report)?),
+    ] {
+        if let Some(path) = path {
+            fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))?;
+        }
     }
     Ok(())
 }

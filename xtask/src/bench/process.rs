@@ -44,6 +44,13 @@ pub fn raise_descriptor_limit() -> Result<()> {
     Ok(setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?)
 }
 
+/// The KiB of anonymous memory of a VMM and its guest.
+pub fn private_memory_kib(pid: u32) -> Result<f64> {
+    let all = fs::read_to_string(format!("/proc/{pid}/smaps_rollup"))?;
+    let figure = all.lines().find_map(|line| line.strip_prefix("Anonymous:")?.strip_suffix("kB"));
+    Ok(figure.context("no anonymous memory")?.trim().parse()?)
+}
+
 /// The KiB of private memory that a VMM has written, guest RAM aside.
 pub fn own_memory_kib(pid: u32, scratch: &Path) -> Result<u32> {
     let smaps = fs::read_to_string(format!("/proc/{pid}/smaps"))?;

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use super::report::Line;
 
 /// Long enough for the kernel to finish tearing down the last turn's VM.
-const SETTLE: Duration = Duration::from_millis(30);
+pub const SETTLE: Duration = Duration::from_millis(30);
 
 type Turn<'a> = Box<dyn FnMut(usize) -> Result<Vec<(String, f64)>> + 'a>;
 

@@ -51,6 +51,10 @@ impl Report {
         Ok(Self { kernel, cpu, cores: thread::available_parallelism()?.get(), rows: Vec::new() })
     }
 
+    pub fn table(&self, name: &str) -> Option<&Table> {
+        self.rows.iter().find(|table| table.name == name)
+    }
+
     pub fn add<F>(&mut self, row: &Row<F>, lines: Vec<Line>) -> &Table {
         let summary = |line: Line| Summary {
             p50: percentile(&line.samples, 50),
@@ -60,6 +64,14 @@ impl Report {
         };
         let lines = lines.into_iter().map(summary).collect();
         self.rows.push_mut(Table { name: row.name, title: row.title, unit: row.unit, lines })
+    }
+}
+
+impl Table {
+    /// The lowest median among the lines of a contender.
+    pub fn best_of(&self, contender: &str) -> Option<f64> {
+        let own = self.lines.iter().filter(|summary| summary.line.label.starts_with(contender));
+        own.filter_map(|summary| summary.p50).reduce(f64::min)
     }
 }
 
@@ -93,7 +105,7 @@ impl fmt::Display for Table {
 }
 
 /// The nearest-rank percentile, which is always a value that was measured.
-fn percentile(samples: &[f64], percent: usize) -> Option<f64> {
+pub fn percentile(samples: &[f64], percent: usize) -> Option<f64> {
     let mut sorted = samples.to_vec();
     sorted.sort_by(f64::total_cmp);
     Some(sorted[(sorted.len() * percent).div_ceil(100).checked_sub(1)?])

@@ -23,7 +23,10 @@ impl Question {
     /// Reads 2,048 pages of an untouched clone and writes 512 of them. No two rounds have more
     /// than about 80% of their pages in common, so nothing can learn them all.
     pub fn work(round: usize) -> Self {
-        let work = Work { variant: round as u64, ..Work::default() };
+        Self::of(Work { variant: round as u64, ..Work::default() })
+    }
+
+    pub fn of(work: Work) -> Self {
         Self { command: Command::Work(work), answer: Some(expected_digest(work, SEED)) }
     }
 

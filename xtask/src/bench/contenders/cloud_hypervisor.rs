@@ -11,11 +11,12 @@ use serde_json::{Value, json};
 use super::api::{Api, socket_path};
 use super::{Contender, Mode};
 use crate::bench::guest::Guest;
+use crate::bench::payload::Payload;
 use crate::bench::workload::{MEMORY_MIB, Question};
 
 pub struct CloudHypervisor {
     binary: PathBuf,
-    kernel: PathBuf,
+    payload: Payload,
     /// Holds the warmed guest's snapshot.
     folder: PathBuf,
 }
@@ -26,8 +27,8 @@ pub struct Vm {
 }
 
 impl CloudHypervisor {
-    pub fn prepare(binary: &Path, kernel: &Path, folder: PathBuf) -> Result<Self> {
-        let this = Self { binary: binary.to_owned(), kernel: kernel.to_owned(), folder };
+    pub fn prepare(binary: &Path, payload: &Payload, folder: PathBuf) -> Result<Self> {
+        let this = Self { binary: binary.to_owned(), payload: payload.clone(), folder };
         this.boot()?.snapshot(&this.folder)?;
         Ok(this)
     }
@@ -36,12 +37,15 @@ impl CloudHypervisor {
     pub fn boot(&self) -> Result<Vm> {
         let socket = socket_path(&self.folder);
         let mut command = self.command();
-        command.arg("--api-socket").arg(&socket).arg("--kernel").arg(&self.kernel);
+        command.arg("--api-socket").arg(&socket).arg("--kernel").arg(&self.payload.kernel);
+        if let Some(initrd) = &self.payload.initrd {
+            command.args(["--cmdline", Payload::CMDLINE, "--initramfs"]).arg(initrd);
+        }
         command.args(["--cpus", "boot=1,core_scheduling=off"]);
         command.args(["--memory", &format!("size={MEMORY_MIB}M")]);
         command.args(["--serial", "tty", "--console", "off"]);
         let mut guest = Guest::on_terminal(&mut command, Signal::KILL)?;
-        guest.warm()?;
+        guest.warm(&self.payload)?;
         Ok(Vm { _guest: guest, api: Api::connect(&socket)? })
     }
 
@@ -72,6 +76,10 @@ impl Contender for CloudHypervisor {
 
     fn supports(&self, _: Mode) -> bool {
         true
+    }
+
+    fn memory_file(&self) -> Result<PathBuf> {
+        Ok(self.folder.join("memory-ranges"))
     }
 
     fn clone_and_ask(&self, mode: Mode, question: Question) -> Result<Guest> {

@@ -12,12 +12,13 @@ use serde_json::json;
 use super::api::{Api, socket_path};
 use super::{Contender, Mode};
 use crate::bench::guest::Guest;
+use crate::bench::payload::Payload;
 use crate::bench::process;
 use crate::bench::workload::{MEMORY_MIB, Question};
 
 pub struct Firecracker {
     binary: PathBuf,
-    kernel: PathBuf,
+    payload: Payload,
     /// Holds the warmed guest's snapshot.
     folder: PathBuf,
 }
@@ -34,8 +35,8 @@ pub enum Capture {
 }
 
 impl Firecracker {
-    pub fn prepare(binary: &Path, kernel: &Path, folder: PathBuf) -> Result<Self> {
-        let this = Self { binary: binary.to_owned(), kernel: kernel.to_owned(), folder };
+    pub fn prepare(binary: &Path, payload: &Payload, folder: PathBuf) -> Result<Self> {
+        let this = Self { binary: binary.to_owned(), payload: payload.clone(), folder };
         this.boot()?.snapshot(Capture::Full, &this.folder)?;
         Ok(this)
     }
@@ -43,11 +44,13 @@ impl Firecracker {
     /// Boots and warms a guest.
     pub fn boot(&self) -> Result<Vm> {
         let mut vm = self.spawn()?;
-        vm.api.call("PUT /boot-source", &json!({ "kernel_image_path": self.kernel }))?;
+        let Payload { kernel, initrd } = &self.payload;
+        let source = json!({ "kernel_image_path": kernel, "initrd_path": initrd, "boot_args": Payload::CMDLINE });
+        vm.api.call("PUT /boot-source", &source)?;
         let shape = json!({ "vcpu_count": 1, "mem_size_mib": MEMORY_MIB });
         vm.api.call("PUT /machine-config", &shape)?;
         vm.api.call("PUT /actions", &json!({ "action_type": "InstanceStart" }))?;
-        vm.guest.warm()?;
+        vm.guest.warm(&self.payload)?;
         Ok(vm)
     }
 
@@ -123,6 +126,10 @@ impl Contender for Firecracker {
     /// It cannot copy, and leaves on-demand paging to a handler that the user must supply.
     fn supports(&self, mode: Mode) -> bool {
         mode == Mode::Mmap
+    }
+
+    fn memory_file(&self) -> Result<PathBuf> {
+        Ok(self.folder.join("memory"))
     }
 
     fn clone_and_ask(&self, _: Mode, question: Question) -> Result<Guest> {

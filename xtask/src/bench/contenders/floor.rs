@@ -31,6 +31,10 @@ impl Contender for Floor {
         mode == Mode::Mmap
     }
 
+    fn memory_file(&self) -> Result<PathBuf> {
+        Ok(self.snapshot.join("memory"))
+    }
+
     fn clone_and_ask(&self, _: Mode, question: Question) -> Result<Guest> {
         let mut command = Command::new(&self.binary);
         let mut guest = Guest::on_pipes(command.arg("floor").arg(&self.snapshot), Signal::KILL)?;

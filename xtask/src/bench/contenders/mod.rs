@@ -10,14 +10,18 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use ramet_manager::has_hardware_virtualization;
+use tempfile::TempDir;
 
 pub use cloud_hypervisor::CloudHypervisor;
 pub use firecracker::{Capture, Firecracker};
 pub use floor::Floor;
-pub use ramet::{BASE, Ramet};
+pub use ramet::{BASE, LINUX, Ramet};
 
 use super::Options;
 use super::guest::Guest;
+use super::payload::{LINUX_FILES, Payload, gather_linux};
+use super::race::Race;
 use super::workload::Question;
 
 /// How a clone gets its memory.
@@ -33,57 +37,91 @@ pub trait Contender: Sync {
 
     fn supports(&self, mode: Mode) -> bool;
 
+    /// The file that holds the warmed guest's memory.
+    fn memory_file(&self) -> Result<PathBuf>;
+
     /// Spawns a clone of the warmed guest, and waits for its answer to a first question.
     fn clone_and_ask(&self, mode: Mode, question: Question) -> Result<Guest>;
+}
+
+pub struct Peers {
+    pub firecracker: Option<Firecracker>,
+    pub cloud_hypervisor: Option<CloudHypervisor>,
 }
 
 /// Everyone in this run.
 pub struct Field {
     pub scratch: PathBuf,
     pub ramet: Option<Ramet>,
-    pub firecracker: Option<Firecracker>,
-    pub cloud_hypervisor: Option<CloudHypervisor>,
+    pub peers: Peers,
+    /// The peers with a Linux guest, where this host can run one. Ramet's is [`LINUX`].
+    pub linux: Option<Peers>,
     floor: Floor,
+}
+
+impl Peers {
+    fn prepare(options: &Options, payload: &Payload, scratch: &Path) -> Result<Self> {
+        let folder = || tempfile::tempdir_in(scratch).map(TempDir::keep);
+        let firecracker = |binary| Firecracker::prepare(binary, payload, folder()?);
+        let cloud_hypervisor = |binary| CloudHypervisor::prepare(binary, payload, folder()?);
+        Ok(Self {
+            firecracker: (options.firecracker.as_deref().map(firecracker).transpose())
+                .context("cannot prepare Firecracker")?,
+            cloud_hypervisor: (options
+                .cloud_hypervisor
+                .as_deref()
+                .map(cloud_hypervisor)
+                .transpose())
+            .context("cannot prepare Cloud Hypervisor")?,
+        })
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &dyn Contender> {
+        let firecracker = self.firecracker.iter().map(|peer| peer as &dyn Contender);
+        firecracker.chain(self.cloud_hypervisor.iter().map(|peer| peer as &dyn Contender))
+    }
 }
 
 impl Field {
     pub fn prepare(options: &Options, scratch: &Path) -> Result<Self> {
-        let kernel = scratch.join("probe.elf");
-        fs::write(&kernel, ramet_probe::IMAGE)?;
-        let folder = |name: &str| {
-            let folder = scratch.join(name);
-            fs::create_dir(&folder).map(|()| folder)
-        };
+        let probe = Payload::probe(scratch)?;
         let ramet = (!options.no_ramet)
-            .then(|| Ramet::prepare(options.ramet.as_deref(), &kernel, scratch.join("ramet")));
-        let firecracker = options.firecracker.as_deref();
-        let cloud_hypervisor = options.cloud_hypervisor.as_deref();
+            .then(|| Ramet::prepare(options.ramet.as_deref(), &probe, scratch.join("ramet")));
+        let ramet = ramet.transpose().context("cannot prepare Ramet")?;
+        let linux =
+            ramet.as_ref().filter(|_| options.wants_linux() && has_hardware_virtualization());
         let field = Self {
             scratch: scratch.to_owned(),
-            ramet: ramet.transpose().context("cannot prepare Ramet")?,
-            firecracker: firecracker
-                .map(|binary| Firecracker::prepare(binary, &kernel, folder("firecracker")?))
-                .transpose()
-                .context("cannot prepare Firecracker")?,
-            cloud_hypervisor: cloud_hypervisor
-                .map(|binary| CloudHypervisor::prepare(binary, &kernel, folder("cloud")?))
-                .transpose()
-                .context("cannot prepare Cloud Hypervisor")?,
-            floor: Floor::prepare(folder("floor")?).context("cannot prepare the floor")?,
+            peers: Peers::prepare(options, &probe, scratch)?,
+            linux: linux.map(|ramet| prepare_linux(options, ramet, scratch)).transpose()?,
+            floor: Floor::prepare(tempfile::tempdir_in(scratch)?.keep())
+                .context("cannot prepare the floor")?,
+            ramet,
         };
         // Otherwise the snapshots would be written back while someone is on the clock.
         rustix::fs::syncfs(fs::File::open(scratch)?)?;
         Ok(field)
     }
 
-    pub fn peers(&self) -> impl Iterator<Item = &dyn Contender> {
-        let firecracker = self.firecracker.iter().map(|peer| peer as &dyn Contender);
-        firecracker.chain(self.cloud_hypervisor.iter().map(|peer| peer as &dyn Contender))
+    /// A race whose first round finds nothing that an earlier one has taught Ramet.
+    pub fn race(&self) -> Result<Race<'_>> {
+        self.ramet.iter().try_for_each(|ramet| ramet.forget_hints(BASE))?;
+        Ok(Race::default())
     }
 
     pub fn supporting(&self, mode: Mode) -> impl Iterator<Item = &dyn Contender> {
         let ramet = self.ramet.iter().map(|ramet| ramet as &dyn Contender);
-        let all = ramet.chain(self.peers()).chain([&self.floor as &dyn Contender]);
+        let all = ramet.chain(self.peers.iter()).chain([&self.floor as &dyn Contender]);
         all.filter(move |contender| contender.supports(mode))
     }
+}
+
+fn prepare_linux(options: &Options, ramet: &Ramet, scratch: &Path) -> Result<Peers> {
+    let folder = options.linux.as_deref().unwrap_or(scratch);
+    if options.linux.is_none() {
+        gather_linux(&ramet.api, folder)?;
+    }
+    let [.., snapshot] = LINUX_FILES.map(|name| folder.join(name));
+    ramet.api.import(&LINUX.parse()?, false, &mut fs::File::open(snapshot)?)?;
+    Peers::prepare(options, &Payload::linux(folder), scratch)
 }

@@ -6,41 +6,44 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use ramet_manager::{Config, RestoreOptions};
+use ramet_manager::{Config, HostKind, RestoreOptions};
 use ramet_probe::Probe;
 use rustix::process::Signal;
 use serde_json::Value;
 
 use super::{Contender, Mode};
 use crate::bench::guest::Guest;
+use crate::bench::payload::Payload;
 use crate::bench::process;
 use crate::bench::workload::{MEMORY_MIB, Question};
 
 /// The name of the warmed guest's snapshot.
 pub const BASE: &str = "base";
+/// The name of the warmed Linux guest's.
+pub const LINUX: &str = "linux";
 
 #[derive(Clone)]
 pub struct Ramet {
     settings: Vec<(&'static str, String)>,
     binary: PathBuf,
-    kernel: PathBuf,
+    probe: Payload,
     home: PathBuf,
-    api: ramet_manager::Ramet,
+    pub api: ramet_manager::Ramet,
 }
 
 /// A named VM, which is removed when this is dropped.
 pub struct Vm<'a> {
     ramet: &'a Ramet,
-    name: String,
+    pub name: String,
 }
 
 impl Ramet {
-    pub fn prepare(binary: Option<&Path>, kernel: &Path, home: PathBuf) -> Result<Self> {
+    pub fn prepare(binary: Option<&Path>, probe: &Payload, home: PathBuf) -> Result<Self> {
         let binary = self::binary(binary)?;
-        let mut config = Config::default();
-        (config.home, config.binary) = (home.clone(), binary.clone());
+        let mut config = Config::load_from(&home)?;
+        (config.binary, config.host) = (binary.clone(), HostKind::Native);
         let api = ramet_manager::Ramet::open(config)?;
-        let this = Self { settings: Vec::new(), binary, kernel: kernel.to_owned(), home, api };
+        let this = Self { settings: Vec::new(), binary, probe: probe.clone(), home, api };
         this.boot()?.save(BASE)?;
         Ok(this)
     }
@@ -54,11 +57,24 @@ impl Ramet {
 
     /// Boots and warms a guest.
     pub fn boot(&self) -> Result<Vm<'_>> {
-        let (kernel, memory) = (self.kernel.to_string_lossy(), format!("{MEMORY_MIB}M"));
-        let shape = ["--kernel", &kernel, "--cpus", "1", "--memory", &memory];
-        let vm = self.create(&[&["boot", "booted", "--bare"], &shape[..]].concat())?;
-        vm.console()?.warm()?;
+        let vm = self.boot_with("1", &format!("{MEMORY_MIB}M"))?;
+        vm.console()?.warm(&self.probe)?;
         Ok(vm)
+    }
+
+    pub fn boot_with(&self, cpus: &str, memory: &str) -> Result<Vm<'_>> {
+        let kernel = self.probe.kernel.to_string_lossy();
+        self.create(&[
+            "boot", "booted", "--bare", "--kernel", &kernel, "--cpus", cpus, "--memory", memory,
+        ])
+    }
+
+    /// The next clone of `snapshot` is then like its very first.
+    pub fn forget_hints(&self, snapshot: &str) -> Result<()> {
+        for mode in ["mmap", "ondemand"] {
+            std::fs::write(self.home.join(format!("snapshots/{snapshot}/{mode}.hint")), "")?;
+        }
+        Ok(())
     }
 
     pub fn clone_of(&self, snapshot: &str) -> Result<Vm<'_>> {
@@ -184,6 +200,10 @@ impl Contender for Ramet {
 
     fn supports(&self, _: Mode) -> bool {
         true
+    }
+
+    fn memory_file(&self) -> Result<PathBuf> {
+        self.api.inspect_snapshot(&BASE.parse()?)?.files.pop().context("it has no layer")
     }
 
     fn clone_and_ask(&self, mode: Mode, question: Question) -> Result<Guest> {

@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use crate::bench::contenders::{Contender, Field, Mode};
-use crate::bench::race::{Race, millis};
+use crate::bench::race::millis;
 use crate::bench::report::Line;
 use crate::bench::workload::Question;
 
 pub fn sixteen(field: &Field, rounds: usize) -> Result<Vec<Line>> {
-    let mut race = Race::default();
+    let mut race = field.race()?;
     for contender in field.supporting(Mode::Mmap) {
         race.enter(contender.name(), move |round| {
             let questions: Vec<_> = (0..16).map(|n| Question::work(round * 16 + n)).collect();
@@ -23,7 +23,7 @@ pub fn sixteen(field: &Field, rounds: usize) -> Result<Vec<Line>> {
 }
 
 pub fn two_hundred_fifty_six(field: &Field, rounds: usize) -> Result<Vec<Line>> {
-    let mut race = Race::default();
+    let mut race = field.race()?;
     for contender in field.supporting(Mode::Mmap) {
         race.enter_many(contender.name(), move |_| {
             let times = all_at_once(contender, &[Question::PING; 256])?;

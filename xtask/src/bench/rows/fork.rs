@@ -9,12 +9,12 @@ use anyhow::Result;
 use tempfile::tempdir_in;
 
 use crate::bench::contenders::{BASE, Capture, Field};
-use crate::bench::race::{Race, time};
+use crate::bench::race::time;
 use crate::bench::report::Line;
 use crate::bench::workload::Question;
 
 pub fn fork(field: &Field, rounds: usize) -> Result<Vec<Line>> {
-    let mut race = Race::default();
+    let mut race = field.race()?;
     if let Some(ramet) = &field.ramet {
         race.enter("Ramet", |round| {
             let source = ramet.clone_of(BASE)?;
@@ -27,7 +27,7 @@ pub fn fork(field: &Field, rounds: usize) -> Result<Vec<Line>> {
             })
         });
     }
-    if let Some(firecracker) = &field.firecracker {
+    if let Some(firecracker) = &field.peers.firecracker {
         for (label, copy_ready) in [
             ("Firecracker: diff, copy, merge, restore", false),
             ("Firecracker: the same with the copy made beforehand", true),

@@ -4,7 +4,7 @@ use anyhow::Result;
 use ramet_probe::Work;
 
 use crate::bench::contenders::{BASE, Field, Mode, Ramet};
-use crate::bench::race::{Race, time};
+use crate::bench::race::time;
 use crate::bench::report::Line;
 use crate::bench::workload::Question;
 
@@ -21,7 +21,7 @@ pub fn ping(field: &Field, rounds: usize) -> Result<Vec<Line>> {
     }
     derive(ramet, BASE, "scattered", Work { reads: 20_000, writes: 20_000, ..Work::default() })?;
 
-    let mut race = Race::default();
+    let mut race = field.race()?;
     for (label, snapshot) in [
         ("first generation", BASE),
         ("100th generation, 512 pages changed in each", &last),

@@ -4,11 +4,14 @@
 mod clone;
 mod crowd;
 mod fork;
+mod hints;
 mod layers;
+mod linux;
 mod overhead;
 mod pause;
 mod rewind;
 mod saturated;
+mod wide;
 
 use anyhow::Result;
 
@@ -38,6 +41,7 @@ pub const ROWS: &[Row] = &[
         ..timed("memory", "the VMM's own private memory", 5, overhead::private_memory)
     },
     timed("work", "clone to work done: 2,048 pages read, 512 written", 100, clone::work),
+    timed("hints", "clones with a hint that fits, one that does not, and none", 30, hints::hints),
     timed("16", "16 clones at once to work done, wall", 10, crowd::sixteen),
     timed("256", "256 clones at once, each to first answer", 3, crowd::two_hundred_fifty_six),
     timed("copy", "copy restore to first answer", 30, clone::copy),
@@ -55,4 +59,19 @@ pub const ROWS: &[Row] = &[
         10,
         saturated::saturated,
     ),
+    timed("linux", "Linux clone to a finished process", 30, linux::process),
+    Row {
+        unit: "KiB",
+        ..timed(
+            "linux-memory",
+            "private memory of a Linux clone after one process",
+            5,
+            linux::private_memory,
+        )
+    },
+    timed("shapes", "clone to first answer, by RAM and vCPUs", 30, wide::shapes),
+    timed("patterns", "clone to work done, for other work", 10, wide::patterns),
+    timed("cold", "clone to work done, from a cold page cache", 5, wide::cold),
+    timed("commands", "other commands, by how much of RAM is in use", 2, wide::commands),
+    timed("store", "commands, by how much the store holds", 5, wide::store),
 ];

@@ -5,12 +5,11 @@ use serde_json::Value;
 
 use crate::bench::contenders::{BASE, Field, Mode, Ramet};
 use crate::bench::process::own_memory_kib;
-use crate::bench::race::Race;
 use crate::bench::report::Line;
 use crate::bench::workload::Question;
 
 pub fn phases(field: &Field, rounds: usize) -> Result<Vec<Line>> {
-    let mut race = Race::default();
+    let mut race = field.race()?;
     if let Some(ramet) = &field.ramet {
         race.enter_many("Ramet", |_| {
             with_clone(ramet, |details| {
@@ -28,7 +27,7 @@ pub fn phases(field: &Field, rounds: usize) -> Result<Vec<Line>> {
 pub fn private_memory(field: &Field, rounds: usize) -> Result<Vec<Line>> {
     let sample =
         |name: &str, pid| Ok(vec![(name.to_owned(), own_memory_kib(pid, &field.scratch)?.into())]);
-    let mut race = Race::default();
+    let mut race = field.race()?;
     if let Some(ramet) = &field.ramet {
         race.enter_many("Ramet", move |_| {
             with_clone(ramet, |details| {
@@ -36,7 +35,7 @@ pub fn private_memory(field: &Field, rounds: usize) -> Result<Vec<Line>> {
             })
         });
     }
-    for peer in field.peers() {
+    for peer in field.peers.iter() {
         race.enter_many(peer.name(), move |_| {
             let guest = peer.clone_and_ask(Mode::Mmap, Question::PING)?;
             sample(peer.name(), guest.process.child.id())

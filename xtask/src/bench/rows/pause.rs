@@ -10,27 +10,27 @@ use ramet_probe::Work;
 use tempfile::tempdir_in;
 
 use crate::bench::contenders::{BASE, Capture, Field, Ramet};
-use crate::bench::race::{Race, time};
+use crate::bench::race::time;
 use crate::bench::report::Line;
 use crate::bench::workload::Question;
 
 const SNAPSHOT: &str = "paused";
 
 pub fn first(field: &Field, rounds: usize) -> Result<Vec<Line>> {
-    let mut race = Race::default();
+    let mut race = field.race()?;
     if let Some(ramet) = &field.ramet {
         race.enter("Ramet", |_| {
             ramet.boot()?.save(SNAPSHOT)?;
             take_pause(ramet)
         });
     }
-    if let Some(firecracker) = &field.firecracker {
+    if let Some(firecracker) = &field.peers.firecracker {
         race.enter("Firecracker", |_| {
             let (mut vm, folder) = (firecracker.boot()?, tempdir_in(&field.scratch)?);
             time(|| vm.snapshot(Capture::Full, folder.path()))
         });
     }
-    if let Some(cloud_hypervisor) = &field.cloud_hypervisor {
+    if let Some(cloud_hypervisor) = &field.peers.cloud_hypervisor {
         race.enter("Cloud Hypervisor", |_| {
             let (mut vm, folder) = (cloud_hypervisor.boot()?, tempdir_in(&field.scratch)?);
             time(|| vm.snapshot(folder.path()))
@@ -40,7 +40,7 @@ pub fn first(field: &Field, rounds: usize) -> Result<Vec<Line>> {
 }
 
 pub fn changed(field: &Field, rounds: usize) -> Result<Vec<Line>> {
-    let mut race = Race::default();
+    let mut race = field.race()?;
     if let Some(ramet) = &field.ramet {
         race.enter("Ramet", |round| {
             let vm = ramet.clone_of(BASE)?;
@@ -49,7 +49,7 @@ pub fn changed(field: &Field, rounds: usize) -> Result<Vec<Line>> {
             take_pause(ramet)
         });
     }
-    if let Some(firecracker) = &field.firecracker {
+    if let Some(firecracker) = &field.peers.firecracker {
         for (label, capture) in
             [("Firecracker, full", Capture::Full), ("Firecracker, diff", Capture::Diff)]
         {
@@ -71,7 +71,7 @@ fn take_pause(ramet: &Ramet) -> Result<Duration> {
 
 /// A booted guest writes 2 MiB between forks.
 pub fn forks(field: &Field, rounds: usize) -> Result<Vec<Line>> {
-    let mut race = Race::default();
+    let mut race = field.race()?;
     if let Some(ramet) = &field.ramet {
         race.enter_many("Ramet", |_| {
             let (source, mut samples) = (ramet.boot()?, Vec::new());

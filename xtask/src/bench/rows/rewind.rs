@@ -4,12 +4,12 @@ use anyhow::Result;
 use ramet_probe::Work;
 
 use crate::bench::contenders::{BASE, Field, Mode};
-use crate::bench::race::{Race, millis, time};
+use crate::bench::race::{millis, time};
 use crate::bench::report::Line;
 use crate::bench::workload::Question;
 
 pub fn rewind(field: &Field, rounds: usize) -> Result<Vec<Line>> {
-    let mut race = Race::default();
+    let mut race = field.race()?;
     if let Some(ramet) = &field.ramet {
         for (pages, varied) in [("same pages", false), ("a fifth of the pages new", true)] {
             let vm = ramet.clone_of(BASE)?;
@@ -29,7 +29,7 @@ pub fn rewind(field: &Field, rounds: usize) -> Result<Vec<Line>> {
             time(|| vm.restore(BASE).and_then(|()| console.ask(question)))
         });
     }
-    for peer in field.peers() {
+    for peer in field.peers.iter() {
         race.enter(&format!("{}, restore", peer.name()), move |round| {
             let question = Question::work(round);
             time(|| peer.clone_and_ask(Mode::Mmap, question))

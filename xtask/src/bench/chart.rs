@@ -1,0 +1,58 @@
+//! The README's chart: for each of the main rows, a bar for each contender.
+
+use std::fmt::Write;
+
+use super::report::{Report, Table};
+
+/// Each row's name, and its caption.
+const ROWS: [(&str, &str); 6] = [
+    ("ping", "Clone to first answer"),
+    ("work", "Clone to work done"),
+    ("16", "16 clones at once, to work done"),
+    ("rewind", "Back to the snapshot, and work done"),
+    ("fork", "Fork, to the child's answer"),
+    ("pause-first", "Pause for a first snapshot"),
+];
+const CONTENDERS: [(&str, &str); 3] =
+    [("Ramet", "#1a7f5a"), ("Firecracker", "#a0a8b0"), ("Cloud Hypervisor", "#a0a8b0")];
+const PANEL: (usize, usize) = (400, 104);
+const LABEL: usize = 125;
+const LONGEST_BAR: f64 = 200.0;
+
+pub fn draw(report: &Report) -> Result<String, std::fmt::Error> {
+    let panels: Vec<_> =
+        ROWS.iter().filter_map(|(name, caption)| Some((report.table(name)?, caption))).collect();
+    let (width, height) = (2 * PANEL.0, panels.len().div_ceil(2) * PANEL.1 + 36);
+    let mut svg = format!(
+        "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 {width} {height}' width='{width}' \
+         font-family='sans-serif' font-size='13' fill='#1f2328'>\n\
+         <rect width='100%' height='100%' fill='white'/>\n"
+    );
+    for (index, (table, caption)) in panels.into_iter().enumerate() {
+        let (x, y) = (index % 2 * PANEL.0 + 12, index / 2 * PANEL.1 + 24);
+        writeln!(svg, "<g transform='translate({x} {y})'>")?;
+        writeln!(svg, "<text font-weight='bold'>{caption}</text>")?;
+        bars(&mut svg, table)?;
+        writeln!(svg, "</g>")?;
+    }
+    let note = "Medians in milliseconds: shorter is better. Each panel has its own scale.";
+    writeln!(svg, "<text x='12' y='{}' fill='#59636e'>{note}</text>\n</svg>", height - 12)?;
+    Ok(svg)
+}
+
+fn bars(svg: &mut String, table: &Table) -> std::fmt::Result {
+    let figures = CONTENDERS.map(|(name, colour)| Some((name, colour, table.best_of(name)?)));
+    let longest = figures.iter().flatten().map(|(.., figure)| *figure).fold(0.0, f64::max);
+    for (index, (name, colour, figure)) in figures.into_iter().flatten().enumerate() {
+        let (y, length) = (22 + 21 * index, LONGEST_BAR * figure / longest);
+        let decimals = usize::from(figure < 100.0);
+        writeln!(
+            svg,
+            "<text y='{y}'>{name}</text><g transform='translate({LABEL} {y})'>\
+             <rect y='-12' width='{length:.1}' height='15' fill='{colour}'/>\
+             <text x='{:.1}'>{figure:.decimals$}</text></g>",
+            length + 6.0
+        )?;
+    }
+    Ok(())
+}

@@ -1,0 +1,42 @@
+//! Linux clones. Ramet's also get an identity, and run their process through the agent.
+
+use anyhow::{Context, Result};
+
+use crate::bench::contenders::{Field, LINUX, Mode};
+use crate::bench::process::private_memory_kib;
+use crate::bench::race::{Race, time};
+use crate::bench::report::Line;
+use crate::bench::workload::Question;
+
+pub fn process(field: &Field, rounds: usize) -> Result<Vec<Line>> {
+    let mut race = Race::default();
+    let Some(peers) = &field.linux else { return Ok(Vec::new()) };
+    if let Some(ramet) = &field.ramet {
+        ramet.forget_hints(LINUX)?;
+        race.enter("Ramet", |_| time(|| ramet.output(&["run", LINUX, "--", "true"])));
+    }
+    for peer in peers.iter() {
+        race.enter(peer.name(), |_| time(|| peer.clone_and_ask(Mode::Mmap, Question::PING)));
+    }
+    race.run(rounds)
+}
+
+pub fn private_memory(field: &Field, rounds: usize) -> Result<Vec<Line>> {
+    let sample = |name: &str, pid| Ok(vec![(name.to_owned(), private_memory_kib(pid)?)]);
+    let mut race = Race::default();
+    let Some(peers) = &field.linux else { return Ok(Vec::new()) };
+    if let Some(ramet) = &field.ramet {
+        race.enter_many("Ramet", move |_| {
+            let vm = ramet.clone_of(LINUX)?;
+            ramet.output(&["exec", &vm.name, "--", "true"])?;
+            sample("Ramet", vm.inspect()?["pid"].as_u64().context("no pid")?.try_into()?)
+        });
+    }
+    for peer in peers.iter() {
+        race.enter_many(peer.name(), move |_| {
+            let guest = peer.clone_and_ask(Mode::Mmap, Question::PING)?;
+            sample(peer.name(), guest.process.child.id())
+        });
+    }
+    race.run(rounds)
+}
