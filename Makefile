@@ -1,5 +1,5 @@
 # Each target installs what it needs first, and says what.
-.PHONY: build demo install test test-long lint
+.PHONY: build demo install deb test test-long lint
 
 PREFIX ?= $(HOME)/.local
 RAMET = $(or $(CARGO_TARGET_DIR),target)/release/ramet
@@ -14,6 +14,9 @@ demo: build
 
 install: build
 	install -D "$(RAMET)" "$(DESTDIR)$(PREFIX)/bin/ramet"
+
+deb: build
+	packaging/deb "$(RAMET)" "$(dir $(RAMET))"
 
 test:
 	@.ci/setup test

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use arbitrary::Arbitrary;
 use ramet_devices::{Ioapic, Serial};
+use ramet_memory::Hint;
 use ramet_snapshot::Sections;
 
 use crate::edit::{edited, sealed, unsealed};
@@ -65,8 +66,14 @@ pub fn ioapic(input: &[u8]) {
 }
 
 /// The first half of the input edits a state file, and the second drives what loads from it.
+/// All of it also edits a hint, which is a state file too.
 pub fn state(input: &[u8]) {
     _ = Sections::from_bytes(input);
+    let hint = Hint::parse(&sealed(&edited(unsealed(&Hint::default().to_bytes()), input)), 1 << 24);
+    assert!(
+        hint.is_none_or(|hint| hint.written().take(4097).count() <= 4096),
+        "a hint is unbounded"
+    );
     let (mut board, (edits, steps)) = (Board::new(), input.split_at(input.len() / 2));
     let body = edited(unsealed(&board.save().to_bytes().unwrap()), edits);
     if Sections::from_bytes(&sealed(&body)).and_then(|saved| board.load(&saved)).is_ok() {

@@ -7,6 +7,7 @@ mod cpu_limits;
 mod cpu_state;
 mod damage;
 mod faults;
+mod hints;
 mod kills;
 mod lifecycle;
 mod limits;

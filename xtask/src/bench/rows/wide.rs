@@ -113,7 +113,8 @@ pub fn store(field: &Field, rounds: usize) -> Result<Vec<Line>> {
                 let name = names.push_mut(vm.name);
                 api.save(name, name, false)?;
             }
-            let (mut race, size) = (Race::default(), format!("{count} VMs and snapshots"));
+            let size = format!("{count} VMs and snapshots");
+            let mut race = Race::default();
             race.enter_many("Ramet", |_| {
                 let commands: [&[&str]; 5] = [
                     &["clone", BASE, "--name", "one"],
