@@ -38,7 +38,7 @@ pub fn cycles(home: &Home, count: u64) -> Result<()> {
     let (before, api) = (Census::take(home, &cgroups)?, &home.api);
     // The command line forks its VMMs, and the Rust API does not.
     let cycle = |index: u64| {
-        if index % 3 == 0 {
+        if index.is_multiple_of(3) {
             let run = api.run(&base, Default::default(), Exec::default(), false)?;
             let Session::Console(console) = run.session else { anyhow::bail!("probe is bare") };
             examine(Probe::new(console))?;
