@@ -93,7 +93,7 @@ impl Grants {
 }
 
 /// How a snapshot becomes a running VM.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RestoreOptions {
     /// How memory is loaded.
     pub mode: RestoreMode,

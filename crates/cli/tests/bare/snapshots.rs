@@ -146,3 +146,33 @@ fn an_import_grants_itself_no_network_no_limit_and_no_page_merging() {
     let info = home.start_one("clone copy --strict").inspect();
     assert!(info["network"].is_null() && info["cpu"]["quota_us"] == 100_000, "{info}");
 }
+
+#[test]
+fn a_loop_of_rewinds_sees_what_other_commands_do_between_them() {
+    let home = Home::native();
+    let snapshot = filled(&home, "");
+    let (api, vm) = (home.api(), home.start_one(&format!("clone {snapshot}")));
+    let restore = || api.restore(&vm.name.parse()?, &snapshot.parse()?, Default::default());
+    let rewound = || {
+        let info = restore().unwrap();
+        assert_eq!(vm.inspect()["generation_id"], info.generation_id);
+        info.restore.unwrap().rewound
+    };
+    assert!(rewound() && rewound());
+    home.ok(&format!("pause {vm}"));
+    assert!(rewound() && vm.inspect()["state"] == "running");
+
+    vm.console().poke(1, 7).unwrap();
+    vm.save();
+    assert!(rewound() && rewound());
+    assert_eq!(home.attach(&format!("run {}", vm.save())).peek(1).unwrap(), Some(1));
+
+    let (other, mut console) = home.boot_probe("--memory 64M");
+    console.poke(1, 8).unwrap();
+    assert!(rewound());
+    home.ok(&format!("snapshot save {other} {snapshot} --replace"));
+    assert!(!rewound() && rewound());
+    assert_eq!(vm.console().peek(1).unwrap(), Some(8));
+    home.ok(&format!("rm -f {vm}"));
+    assert_eq!(restore().unwrap_err().kind(), ramet_manager::ErrorKind::NotFound);
+}

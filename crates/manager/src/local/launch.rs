@@ -12,7 +12,7 @@ use ramet_vmm::api::{
 use rustix::fs::OFlags;
 
 use super::store::Folder;
-use super::vm::{LOG, OVERLAY, Record, SOCKET, STATUS, Vm};
+use super::vm::{LOG, OVERLAY, Record, SOCKET, STATUS, Seen, Vm};
 use super::{Local, failpoint, spawn};
 use crate::error::Context;
 use crate::info::micros;
@@ -101,7 +101,7 @@ impl Local {
         let lifeline = spawn::spawn(&self.config, entrance, booting)?;
         failpoint("spawned");
         let launch = self.describe(&vm, start, source.unwrap_or(&vm.folder))?;
-        link::send(&lifeline, &launch).map_err(|error| vm.vmm().lost(&error))?;
+        vm.vmm().send(&lifeline, &launch)?;
         watch.lap("spawn");
         failpoint("loading");
         let same_identity = record.state == State::Waking;
@@ -180,9 +180,9 @@ impl Loading {
 impl Armed {
     pub fn resume(self) -> Result<Resumed> {
         let Self(mut this, wiring) = self;
-        let generation = next_generation(&mut this.vm, this.booting, this.same_identity);
+        let generation = next_generation(this.vm.seen_mut(), this.booting, this.same_identity);
         let begin = Request::Begin(Box::new(wiring), generation);
-        link::send(&this.lifeline, &begin).map_err(|error| this.vm.vmm().lost(&error))?;
+        this.vm.vmm().send(&this.lifeline, &begin)?;
         failpoint("resumed");
         Ok(Resumed(this))
     }
@@ -210,9 +210,9 @@ impl Resumed {
 }
 
 /// Who the guest is to be once it runs.
-pub fn next_generation(vm: &mut Vm, booting: bool, same_identity: bool) -> Generation {
+pub fn next_generation(vm: &mut Seen, booting: bool, same_identity: bool) -> Generation {
     if !same_identity {
-        vm.record_mut().generation = Id::random();
+        vm.record.generation = Id::random();
     }
     let identity = |name: &Name| Identity {
         hostname: name.to_string(),

@@ -51,6 +51,7 @@ impl Local {
     }
 
     pub fn remove(&self, name: Name, force: bool) -> Result<()> {
+        self.shortcuts.forget(&name);
         if force {
             let folder = open_folder(&self.config.home, &name)?;
             // The holder of the lock may be waiting for the guest.
@@ -77,6 +78,7 @@ impl Local {
 
     /// Removes a throwaway VM, and returns why it had stopped, if it had.
     pub fn discard(&self, name: Name) -> Result<Option<Stop>> {
+        self.shortcuts.forget(&name);
         let Some(mut vm) = Vm::lock_as_is(&self.config.home, &name)? else { return Ok(None) };
         let stop = vm.vmm().last_words();
         let process = vm.vmm().dismiss()?;

@@ -13,6 +13,7 @@ mod layered;
 mod lifecycle;
 mod network;
 mod restore;
+mod rewind;
 pub mod spawn;
 mod store;
 mod survey;
@@ -43,13 +44,14 @@ pub struct Local {
     /// The disks of images.
     disks: Shelf,
     facts: OnceLock<Facts>,
+    shortcuts: rewind::Shortcuts,
 }
 
 impl Local {
     pub fn new(config: Config) -> Self {
         let (snapshots, disks) =
             (Shelf::new(&config.home, "snapshot"), Shelf::new(&config.home, "disk"));
-        Self { config, snapshots, disks, facts: OnceLock::new() }
+        Self { config, snapshots, disks, facts: OnceLock::new(), shortcuts: Default::default() }
     }
 
     fn lock(&self, name: &Name) -> Result<Vm> {

@@ -4,12 +4,13 @@ use std::io::Write;
 use std::os::unix::net::UnixStream;
 
 use ramet_memory::{COPY_BUDGET, Layout, RestoreMode};
-use ramet_vmm::api::{Request, Start};
+use ramet_vmm::api::Start;
 use ramet_vmm::machine::Peripherals;
 
-use super::launch::{Armed, Loading, Stopwatch, next_generation};
+use super::launch::{Armed, Loading, Stopwatch};
+use super::rewind::can_rewind;
 use super::store::Snapshot;
-use super::vm::{Ancestor, PATIENCE, Record, Vm};
+use super::vm::{Ancestor, Record, Vm};
 use super::{Local, failpoint};
 use crate::error::Context;
 use crate::state::Action;
@@ -40,12 +41,12 @@ impl FirstRequest {
 
 /// A snapshot that this host can restore, and how it will.
 pub struct Source<'a> {
-    snapshot: &'a Snapshot<'a>,
+    pub snapshot: &'a Snapshot<'a>,
     /// What it is to the VMs that come from it.
-    ancestor: Ancestor,
-    layout: Layout,
-    info: RestoreInfo,
-    options: RestoreOptions,
+    pub ancestor: Ancestor,
+    pub layout: Layout,
+    pub info: RestoreInfo,
+    pub options: RestoreOptions,
 }
 
 impl Source<'_> {
@@ -67,7 +68,7 @@ impl Source<'_> {
         })
     }
 
-    fn stamp(&self, record: &mut Record) {
+    pub fn stamp(&self, record: &mut Record) {
         let manifest = &self.snapshot.manifest;
         record.spec = manifest.spec.clone();
         record.spec.layout = self.layout.clone();
@@ -78,7 +79,7 @@ impl Source<'_> {
         record.restore = Some(self.info.clone());
     }
 
-    fn link_into(&self, vm: &Vm) -> Result<()> {
+    pub fn link_into(&self, vm: &Vm) -> Result<()> {
         self.snapshot.manifest.pages.link(self.snapshot.folder, &vm.folder)
     }
 }
@@ -137,18 +138,21 @@ impl Local {
     }
 
     pub fn restore(&self, vm: Name, name: Name, options: RestoreOptions) -> Result<VmInfo> {
+        if let Some(info) = self.rewind_again(&vm, &name, &options) {
+            return Ok(info);
+        }
         let (watch, mut vm) = (Stopwatch::start(), self.lock(&vm)?);
         let (folder, state) = self.snapshots.open(&name)?;
         let snapshot = Snapshot::new(&folder, state)?;
-        let mut options = options;
+
         // Like its limits, the size that a VM was given stays, where the snapshot allows it.
         let kept = Some(vm.record.spec.layout.bytes()).filter(|_| {
             vm.record.origin.as_ref().is_some_and(|origin| origin.id == snapshot.manifest.id)
         });
-        options.memory = options.memory.or(kept);
-        let source = self.source(&snapshot, Some(name), options)?;
+        let sized = RestoreOptions { memory: options.memory.or(kept), ..options.clone() };
+        let source = self.source(&snapshot, Some(name), sized)?;
         if can_rewind(&vm, &source) {
-            return rewind(vm, &source, watch);
+            return self.rewind(vm, &source, options, watch);
         }
         if vm.record.throwaway {
             return Err(Error::invalid("the VM of a `run` can only go back to its own snapshot"));
@@ -277,41 +281,4 @@ impl Local {
         source.link_into(loading.vm())?;
         Ok(loading)
     }
-}
-
-/// Whether the VM's memory is mapped from this very snapshot, and nothing else is to change.
-fn can_rewind(vm: &Vm, source: &Source) -> bool {
-    let Record { origin, restore, spec, grants, .. } = &vm.record;
-    vm.permit(Action::Capture).is_ok()
-        && origin.as_ref().is_some_and(|origin| origin.id == source.ancestor.id)
-        && restore.as_ref().is_some_and(|info| info.mode == RestoreMode::Mmap)
-        && source.info.mode == RestoreMode::Mmap
-        && spec.layout == source.layout
-        && source.options.grants.clone().or(grants.clone()) == *grants
-}
-
-/// The VMM does all of it or dies, and stays armed throughout.
-fn rewind(mut vm: Vm, source: &Source, mut watch: Stopwatch) -> Result<VmInfo> {
-    // After a capture the record must change with the VM, and a crash could part the two.
-    let captured_since =
-        vm.record.parent.as_ref().is_none_or(|(parent, _)| parent.id != source.ancestor.id);
-    if captured_since {
-        source.link_into(&vm)?;
-        vm.enter(State::Restoring)?;
-    }
-    watch.lap("open");
-    let generation = next_generation(&mut vm, false, false);
-    let patience = generation.patience + PATIENCE;
-    vm.vmm().ask::<()>(&Request::Rewind(generation), patience)?;
-    failpoint("rewound");
-    watch.lap("rewind");
-    let record = vm.record_mut();
-    source.stamp(record);
-    record.restore.iter_mut().for_each(|info| info.rewound = true);
-    record.timings = watch.finish();
-    vm.enter(State::Running)?;
-    if captured_since {
-        vm.prune()?;
-    }
-    vm.info()
 }

@@ -95,7 +95,7 @@ pub enum Request {
     Resume,
     /// The answer is [`Captured`].
     Capture(Capture),
-    /// Goes back to the snapshot that RAM is mapped from.
+    /// Goes back to the snapshot that RAM is mapped from. The connection can then carry another.
     Rewind(Generation),
     /// Asks a Linux guest to power off.
     Shutdown,

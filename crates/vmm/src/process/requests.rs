@@ -34,12 +34,16 @@ impl Vmm {
         for client in
             self.clients.extract_if(.., |client| ready.readable(client)).collect::<Vec<_>>()
         {
-            // Each connection carries one request.
+            // A connection carries one request, or any number of rewinds.
             let Ok(request) = link::receive(&client) else { continue };
             let socket = Arc::into_inner(client).expect("the list was its only holder");
             match (request, &mut self.channel) {
                 (Request::Console, _) => self.console.attach(socket),
                 (Request::Agent, Some(channel)) => channel.attach(socket),
+                (request @ Request::Rewind(_), _) => {
+                    self.answer(request, &socket)?;
+                    self.clients.push(Arc::new(socket));
+                }
                 (request, _) => self.answer(request, &socket)?,
             }
             self.pump(&Ready::default())?;

@@ -22,6 +22,11 @@ impl Folder {
         Ok(Self { dir: File::open(&path)?, path })
     }
 
+    /// The same folder, with a lock of its own.
+    pub fn reopen(&self) -> io::Result<Self> {
+        Ok(Self { dir: self.read_only(".")?, path: self.path.clone() })
+    }
+
     /// Opens and locks the folder at `path`, making it if need be. A free lock on a folder
     /// therefore proves that whoever was filling it has died.
     pub fn claim(path: PathBuf) -> io::Result<Self> {

@@ -7,5 +7,5 @@ mod snapshot;
 
 pub use folder::{Folder, names_in};
 pub use layers::Layers;
-pub use shelf::{MANIFEST, Shelf, Staging, read_manifest, write_manifest};
+pub use shelf::{Edition, MANIFEST, Shelf, Staging, read_manifest, write_manifest};
 pub use snapshot::{BootFiles, DISK_SIZES, Linux, Manifest, Pages, Snapshot, Spec};

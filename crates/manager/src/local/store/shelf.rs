@@ -1,7 +1,10 @@
 //! Named folders that never change: filled out of sight, and published by one rename.
 
+use std::fs::Metadata;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use ramet_snapshot::Sections;
 use rustix::fs::{CWD, RenameFlags};
@@ -32,6 +35,16 @@ impl Drop for Staging {
     }
 }
 
+/// Tells an entry from any other that has had its name.
+#[derive(Debug, PartialEq)]
+pub struct Edition(u64, SystemTime);
+
+impl Edition {
+    pub fn of(manifest: io::Result<Metadata>) -> Option<Self> {
+        manifest.and_then(|file| Ok(Self(file.ino(), file.modified()?))).ok()
+    }
+}
+
 #[derive(Debug)]
 pub struct Shelf {
     home: PathBuf,
@@ -52,6 +65,10 @@ impl Shelf {
 
     pub fn contains(&self, name: &Name) -> bool {
         self.path_of(name).exists()
+    }
+
+    pub fn edition(&self, name: &Name) -> Option<Edition> {
+        Edition::of(self.path_of(name).join(MANIFEST).metadata())
     }
 
     /// The entry's files stay for as long as the folder is held, even if it is removed.

@@ -12,7 +12,7 @@ use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
 use super::layers::{self, Layers, MAX_LAYERS};
-use super::{Folder, MANIFEST};
+use super::{Edition, Folder, MANIFEST};
 use crate::error::Context;
 use crate::info::timestamp;
 use crate::name::Id;
@@ -141,6 +141,10 @@ pub struct Snapshot<'a> {
 impl<'a> Snapshot<'a> {
     pub fn new(folder: &'a Folder, state: Sections) -> Result<Self> {
         Ok(Self { folder, manifest: Manifest::from_sections(&state)?, state, lasting: true })
+    }
+
+    pub fn edition(&self) -> Option<Edition> {
+        Edition::of(self.folder.read_only(MANIFEST).and_then(|file| file.metadata()))
     }
 
     /// RAM as few enough runs to map.

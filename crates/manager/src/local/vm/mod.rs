@@ -155,11 +155,25 @@ impl Vm {
         &mut self.0.record
     }
 
+    pub fn seen_mut(&mut self) -> &mut Seen {
+        &mut self.0
+    }
+
+    /// Gives up the lock, and keeps the folder open.
+    pub fn release(self) -> Result<Seen> {
+        let folder = self.folder.reopen().cannot(format_args!("open VM {}", self.name))?;
+        Ok(Seen { name: self.name.clone(), folder, record: self.record.clone() })
+    }
+
+    pub fn record_file(&self) -> std::io::Result<std::fs::File> {
+        self.folder.writable(RECORD, OFlags::empty())
+    }
+
     /// Stores the record, in this state.
     pub fn enter(&mut self, state: State) -> Result<()> {
-        let Seen { name, folder, record } = &mut self.0;
+        let (file, Seen { name, record, .. }) =
+            (self.record_file().map_err(Into::into), &mut self.0);
         let before = std::mem::replace(&mut record.state, state);
-        let file = folder.writable(RECORD, OFlags::empty()).map_err(Into::into);
         let written =
             file.and_then(|file| record.write(&file)).inspect_err(|_| record.state = before);
         failpoint(&format!("recorded-{state}"));

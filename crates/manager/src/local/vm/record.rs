@@ -70,20 +70,33 @@ impl Section for Record {
 impl Record {
     /// The newest whole record, if one was ever written.
     pub fn read(file: &File) -> ramet_snapshot::Result<Option<Self>> {
-        // The first slot is read again, in case changes kept pace with our reading.
-        let slots = [0, SLOT, 0].into_iter().filter_map(|offset| {
-            let bytes: ByteBuf = match wire::receive(positioned_io::Cursor::new_pos(file, offset)) {
-                // A disk that fails must not pass for a VM that was never created.
-                Err(error) if error.raw_os_error().is_some() => return Some(Err(error.into())),
-                other => other.ok()?,
-            };
-            match Sections::from_bytes(&bytes) {
-                // A write that was cut off, or is still under way.
-                Err(ramet_snapshot::Error::Damaged(_)) => None,
-                sections => Some(sections.and_then(|sections| sections.get::<Self>())),
-            }
-        });
-        Ok(slots.collect::<Result<Vec<_>, _>>()?.into_iter().max_by_key(|record| record.serial))
+        let both = [Self::read_slot(file, 0)?, Self::read_slot(file, 1)?];
+        match both.into_iter().flatten().max_by_key(|record| record.serial) {
+            // Changes may have kept pace with our reading.
+            None => Self::read_slot(file, 0),
+            newest => Ok(newest),
+        }
+    }
+
+    /// Whether nobody has stored a change since this was stored. Any would start at the other slot.
+    pub fn is_latest(&self, file: &File) -> bool {
+        let other = Self::read_slot(file, (self.serial + 1) % 2);
+        matches!(other, Ok(Some(other)) if other.serial < self.serial)
+    }
+
+    fn read_slot(file: &File, slot: u64) -> ramet_snapshot::Result<Option<Self>> {
+        let bytes: ByteBuf = match wire::receive(positioned_io::Cursor::new_pos(file, slot * SLOT))
+        {
+            Ok(bytes) => bytes,
+            // A disk that fails must not pass for a VM that was never created.
+            Err(error) if error.raw_os_error().is_some() => return Err(error.into()),
+            Err(_) => return Ok(None),
+        };
+        match Sections::from_bytes(&bytes) {
+            // A write that was cut off, or is still under way.
+            Err(ramet_snapshot::Error::Damaged(_)) => Ok(None),
+            sections => sections?.get().map(Some),
+        }
     }
 
     pub fn write(&mut self, file: &File) -> ramet_snapshot::Result<()> {

@@ -82,11 +82,14 @@ impl Vmm<'_> {
     /// Sends a request on a new connection.
     pub fn dial(&self, request: &Request) -> Result<UnixStream> {
         let socket = self.watch()?;
-        link::send(&socket, request).map_err(|error| self.lost(&error))?;
-        Ok(socket)
+        self.send(&socket, request).map(|()| socket)
     }
 
-    /// A connection that carries nothing, and ends when the VMM does.
+    pub fn send(&self, socket: &UnixStream, message: &impl serde::Serialize) -> Result<()> {
+        link::send(socket, message).map_err(|error| self.lost(&error))
+    }
+
+    /// A connection that carries nothing yet, and ends when the VMM does.
     pub fn watch(&self) -> Result<UnixStream> {
         UnixStream::connect(self.0.short_path(SOCKET)).map_err(|error| self.lost(&error))
     }
@@ -105,7 +108,7 @@ impl Vmm<'_> {
         answer.map_err(|why| Error::failed(ramet_protocol::printable(&why)))
     }
 
-    pub fn lost(&self, error: &io::Error) -> Error {
+    fn lost(&self, error: &io::Error) -> Error {
         match (error.kind(), self.last_words()) {
             (_, Some(stop)) => Error::failed(stop),
             (io::ErrorKind::WouldBlock, _) => {
