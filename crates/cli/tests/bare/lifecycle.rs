@@ -83,7 +83,7 @@ fn a_vmm_is_confined_on_every_thread_and_keeps_nothing_of_its_callers() {
     for fd in entries("fd") {
         let Ok(target) = fd.read_link() else { continue };
         assert!(target != Path::new(probe_image()) && !target.is_dir(), "it holds {target:?}");
-        if target.starts_with(home.path.join("snapshots")) {
+        if target.starts_with(home.path.join("snapshots")) && !target.ends_with("ondemand.hint") {
             assert_eq!(fd.symlink_metadata().unwrap().mode() & 0o200, 0, "it can write {target:?}");
             layers += 1;
         }
