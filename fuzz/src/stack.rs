@@ -141,7 +141,8 @@ impl Guest {
         self.send(&request);
         let mut message = [0; 64];
         loop {
-            let (length, _) = net::recv(&self.link, &mut message, RecvFlags::empty()).unwrap();
+            let receive = || net::recv(&self.link, &mut message, RecvFlags::empty());
+            let (length, _) = rustix::io::retry_on_intr(receive).unwrap();
             assert!(length > 0, "the stack has ended");
             let word = |at: usize| u32::from_be_bytes(*message[at..].first_chunk().unwrap());
             match (message[IP - 1], message[IP + 9]) {
