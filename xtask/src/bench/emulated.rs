@@ -24,16 +24,13 @@ pub fn run(options: &Options, binary: PathBuf, home: &Path) -> Result<()> {
         }
     }
     if options.wants_linux() {
-        let mut config = config.clone();
-        (config.host, config.emulated_files) = (HostKind::Emulated, Vec::new());
-        let ramet = Ramet::open(config)?;
+        let ramet = Ramet::open(config(binary.clone(), home)?)?;
         let gathered = gather_linux(&ramet, home);
         ramet.stop_emulator()?;
         gathered?;
+        files.extend(LINUX_FILES.map(|name| (home.join(name), Path::new(LINUX).join(name))));
         argv.push(format!("--linux={LINUX}"));
     }
-    let linux = LINUX_FILES.map(|name| (home.join(name), Path::new(LINUX).join(name)));
-    config.emulated_files.extend(linux.into_iter().filter(|(file, _)| file.exists()));
     argv.extend(options.rounds.map(|rounds| format!("--rounds={rounds}")));
     argv.extend(options.rows.iter().cloned());
     xtask_inside(argv, files, binary, home)
@@ -46,9 +43,7 @@ pub fn xtask_inside(
     binary: PathBuf,
     home: &Path,
 ) -> Result<()> {
-    let mut config = Config::load_from(home)?;
-    config.binary = binary;
-    config.emulated_memory_mib = 8192;
+    let mut config = config(binary, home)?;
     config.emulated_files = files;
     config.emulated_files.push((std::env::current_exe()?, XTASK.into()));
     let argv = [XTASK.into()].into_iter().chain(arguments).map(Into::into).collect();
@@ -56,6 +51,12 @@ pub fn xtask_inside(
     let outcome = relay(&ramet, Exec { argv, ..Default::default() });
     ramet.stop_emulator()?;
     outcome
+}
+
+fn config(binary: PathBuf, home: &Path) -> Result<Config> {
+    let mut config = Config::load_from(home)?;
+    (config.binary, config.host, config.emulated_memory_mib) = (binary, HostKind::Emulated, 8192);
+    Ok(config)
 }
 
 fn relay(ramet: &Ramet, command: Exec) -> Result<()> {
