@@ -19,9 +19,22 @@ pub struct Race<'a> {
 
 impl<'a> Race<'a> {
     /// Enters a contender whose turn, given the round's number, yields one time.
-    pub fn enter(&mut self, label: &str, mut turn: impl FnMut(usize) -> Result<Duration> + 'a) {
+    pub fn enter(&mut self, label: &str, turn: impl FnMut(usize) -> Result<Duration> + 'a) {
+        self.enter_loop(label, 1, turn);
+    }
+
+    /// Enters a contender whose turn is `count` steps with no rest between. Each gets its number.
+    pub fn enter_loop(
+        &mut self,
+        label: &str,
+        count: usize,
+        mut step: impl FnMut(usize) -> Result<Duration> + 'a,
+    ) {
         let own = label.to_owned();
-        self.enter_many(label, move |round| Ok(vec![(own.clone(), millis(turn(round)?))]));
+        self.enter_many(label, move |round| {
+            let steps = round * count..(round + 1) * count;
+            steps.map(|number| Ok((own.clone(), millis(step(number)?)))).collect()
+        });
     }
 
     /// Enters a contender whose turn yields any number of samples, each with its line's label.

@@ -51,7 +51,7 @@ pub const ROWS: &[Row] = &[
     timed("pause-forks", "pause for successive forks of a booted guest", 2, pause::forks),
     timed("layers", "clone of a layered snapshot to first answer", 100, layers::ping),
     timed("fork", "fork of a running clone to the child's answer", 10, fork::fork),
-    timed("rewind", "back to the snapshot, to work done", 100, rewind::rewind),
+    timed("rewind", "back to the snapshot, to work done", 20, rewind::rewind),
     timed("endurance", "one rewind, early and late in a long series", 10_000, rewind::endurance),
     timed(
         "saturated",

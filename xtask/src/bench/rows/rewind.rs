@@ -8,14 +8,17 @@ use crate::bench::race::{millis, time};
 use crate::bench::report::Line;
 use crate::bench::workload::Question;
 
+/// Episodes come in loops, so each contender's turn is this many in a row.
+const EPISODES: usize = 5;
+
 pub fn rewind(field: &Field, rounds: usize) -> Result<Vec<Line>> {
     let mut race = field.race()?;
     if let Some(ramet) = &field.ramet {
         for (pages, varied) in [("same pages", false), ("a fifth of the pages new", true)] {
             let vm = ramet.clone_of(BASE)?;
             let mut console = vm.console_by_api()?;
-            race.enter(&format!("Ramet, Rust API, {pages}"), move |round| {
-                let question = Question::work(if varied { round } else { 0 });
+            race.enter_loop(&format!("Ramet, Rust API, {pages}"), EPISODES, move |episode| {
+                let question = Question::work(if varied { episode } else { 0 });
                 time(|| {
                     vm.restore_by_api(BASE)?;
                     console.send(question.command)?;
@@ -25,14 +28,13 @@ pub fn rewind(field: &Field, rounds: usize) -> Result<Vec<Line>> {
         }
         let vm = ramet.clone_of(BASE)?;
         let (mut console, question) = (vm.console()?, Question::work(0));
-        race.enter("Ramet, command line, same pages", move |_| {
+        race.enter_loop("Ramet, command line, same pages", EPISODES, move |_| {
             time(|| vm.restore(BASE).and_then(|()| console.ask(question)))
         });
     }
     for peer in field.peers.iter() {
-        race.enter(&format!("{}, restore", peer.name()), move |round| {
-            let question = Question::work(round);
-            time(|| peer.clone_and_ask(Mode::Mmap, question))
+        race.enter_loop(&format!("{}, restore", peer.name()), EPISODES, move |_| {
+            time(|| peer.clone_and_ask(Mode::Mmap, Question::work(0)))
         });
     }
     race.run(rounds)
