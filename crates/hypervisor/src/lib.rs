@@ -9,7 +9,7 @@ pub mod whp;
 use std::sync::Arc;
 
 pub use platform::{Feature, Platform};
-use ramet_memory::Ram;
+use ramet_memory::{PageSet, Ram};
 use ramet_snapshot::Sections;
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -68,6 +68,17 @@ pub trait Vm: Send + Sync + 'static {
     /// Drops every cached translation, because RAM has changed under the guest's page tables.
     /// [`Self::restore`] must follow.
     fn forget_translations(&self, vcpus: &mut [&mut Self::Vcpu]) -> Result<()>;
+
+    /// The pages that vCPUs have written since the first call, which starts the log and so gets
+    /// nothing. Nor does any call where there is no such log. No vCPU may be running.
+    fn written_pages(&self) -> Result<Option<Vec<u64>>> {
+        Ok(None)
+    }
+
+    /// Takes pages out of that log, until they are written again.
+    fn forget_written(&self, _pages: &PageSet) -> Result<()> {
+        Ok(())
+    }
 
     fn registration(&self) -> lazy::Report;
 }

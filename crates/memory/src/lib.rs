@@ -6,6 +6,7 @@
 
 mod gate;
 mod hint;
+mod journal;
 mod layout;
 #[cfg(target_os = "linux")]
 mod linux;
@@ -18,6 +19,7 @@ mod windows;
 
 pub use gate::{DeviceAccess, Fallback, RestoreMode, gate};
 pub use hint::Hint;
+pub use journal::JournalAt;
 pub use layout::{Attributes, GROWTH_STEP, HOLE, Layout, LayoutError, Span, Zone};
 #[cfg(target_os = "linux")]
 use linux as sys;

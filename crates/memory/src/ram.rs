@@ -5,11 +5,13 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use ramet_snapshot::{PAGE, bytes_in};
+use vm_memory::bitmap::Bitmap;
 use vm_memory::{
     GuestAddress, GuestMemoryError, GuestMemoryRegion, GuestMemoryRegionBytes,
     GuestRegionCollection, MemoryRegionAddress, VolatileSlice,
 };
 
+use crate::journal::{Journal, JournalAt};
 use crate::sys::Mapping;
 use crate::{Layout, PageSet, Result, Span};
 
@@ -23,6 +25,8 @@ pub struct Ram {
     pub(crate) mapping: Arc<Mapping>,
     /// Pages given back to the host since the last capture. They changed, and left no other trace.
     pub(crate) discarded: Mutex<PageSet>,
+    #[cfg_attr(windows, allow(dead_code, reason = "nothing rewinds there"))]
+    pub(crate) journal: Arc<Journal>,
 }
 
 impl Ram {
@@ -34,11 +38,11 @@ impl Ram {
 
     /// From here on the mapping is shared, so nothing can replace a part of it.
     pub(crate) fn new(mapping: Mapping, layout: Layout) -> Self {
-        let mapping = Arc::new(mapping);
-        let region = |span| Region { span, mapping: mapping.clone() };
+        let (mapping, journal) = (Arc::new(mapping), Arc::<Journal>::default());
+        let region = |span| Region { span, mapping: mapping.clone(), journal: journal.clone() };
         let regions = layout.spans().into_iter().map(region).collect();
         let guest = GuestMemory::from_regions(regions).expect("spans are in order, and apart");
-        Self { layout, guest, mapping, discarded: Mutex::default() }
+        Self { layout, guest, mapping, discarded: Mutex::default(), journal }
     }
 
     pub fn layout(&self) -> &Layout {
@@ -84,12 +88,13 @@ impl Ram {
 pub struct Region {
     span: Span,
     mapping: Arc<Mapping>,
+    journal: Arc<Journal>,
 }
 
 impl GuestMemoryRegionBytes for Region {}
 
 impl GuestMemoryRegion for Region {
-    type B = ();
+    type B = Journal;
 
     fn len(&self) -> u64 {
         self.span.addresses().end - self.span.address
@@ -99,18 +104,22 @@ impl GuestMemoryRegion for Region {
         GuestAddress(self.span.address)
     }
 
-    fn bitmap(&self) {}
+    fn bitmap(&self) -> JournalAt<'_> {
+        self.journal.slice_at(bytes_in(self.span.pages.start))
+    }
 
     fn get_slice(
         &self,
         offset: MemoryRegionAddress,
         count: usize,
-    ) -> std::result::Result<VolatileSlice<'_>, GuestMemoryError> {
+    ) -> std::result::Result<VolatileSlice<'_, JournalAt<'_>>, GuestMemoryError> {
         let pages = &self.span.pages;
         let length = bytes_in(pages.end - pages.start);
         // SAFETY: the range is inside the mapping, which `self` keeps alive. While the guest can
         // run, all access to it is volatile.
-        let whole = unsafe { VolatileSlice::new(self.mapping.address(pages), length) };
+        let whole = unsafe {
+            VolatileSlice::with_bitmap(self.mapping.address(pages), length, self.bitmap(), None)
+        };
         let offset = usize::try_from(offset.0).or(Err(GuestMemoryError::InvalidBackendAddress))?;
         Ok(whole.subslice(offset, count)?)
     }

@@ -7,9 +7,8 @@ use std::ops::Range;
 use ramet_memory::DeviceAccess;
 use ramet_snapshot::{PAGE, batches, bytes_in};
 use virtio_bindings::virtio_blk::*;
-use virtio_queue::{Reader, Writer};
 
-use super::queue::Request;
+use super::queue::{Reader, Request, Writer};
 use super::{Broken, Device, Queue};
 use crate::Disk;
 

@@ -3,13 +3,16 @@
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
-use ramet_memory::{GuestMemory, Ram};
+use ramet_memory::{GuestMemory, JournalAt, Ram};
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
-use virtio_queue::{DescriptorChain, QueueOwnedT, QueueState, QueueT, Reader, Writer};
+use virtio_queue::{DescriptorChain, QueueOwnedT, QueueState, QueueT};
 use vm_memory::{Bytes, GuestAddress};
 
 use super::Broken;
+
+pub type Reader<'a> = virtio_queue::Reader<'a, JournalAt<'a>>;
+pub type Writer<'a> = virtio_queue::Writer<'a, JournalAt<'a>>;
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "QueueState")]

@@ -2,6 +2,7 @@
 #![expect(unsafe_code, reason = "gives KVM the host addresses of guest RAM")]
 
 mod cpuid;
+mod dirty_log;
 mod msr;
 mod state;
 #[cfg(test)]
@@ -10,14 +11,15 @@ mod vcpu;
 
 use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use kvm_bindings::{
-    KVM_CAP_SPLIT_IRQCHIP, KVM_MEM_READONLY, kvm_clock_data, kvm_enable_cap, kvm_msi,
-    kvm_userspace_memory_region,
+    KVM_CAP_SPLIT_IRQCHIP, KVM_MEM_LOG_DIRTY_PAGES, KVM_MEM_READONLY, kvm_clock_data,
+    kvm_enable_cap, kvm_msi, kvm_userspace_memory_region,
 };
 use kvm_ioctls::{Cap, VmFd};
-use ramet_memory::Ram;
+use ramet_memory::{PageSet, Ram};
 use ramet_snapshot::Sections;
 
 use self::cpuid::Leaves;
@@ -94,6 +96,8 @@ impl Hypervisor for Kvm {
         let split = kvm_enable_cap { cap: KVM_CAP_SPLIT_IRQCHIP, args, ..Default::default() };
         fd.enable_cap(&split).map_err(refused("make a split irqchip"))?;
 
+        dirty_log::keep_entries(&fd)?;
+
         let saved = saved.map(Sections::get::<Model>).transpose()?;
         let leaves = match &saved {
             Some(model) => model.leaves.clone(),
@@ -117,10 +121,8 @@ impl Hypervisor for Kvm {
             },
         };
         vcpus.iter().try_for_each(|vcpu| msr::set_tsc_rate(&vcpu.fd, model.tsc_khz))?;
-        Ok((
-            KvmVm { fd, ram, slots, registration, model, two_level_paging: self.two_level_paging },
-            vcpus,
-        ))
+        let (two_level_paging, logging) = (self.two_level_paging, AtomicBool::new(false));
+        Ok((KvmVm { fd, ram, slots, registration, model, two_level_paging, logging }, vcpus))
     }
 }
 
@@ -132,6 +134,7 @@ pub struct KvmVm {
     registration: Report,
     model: Model,
     two_level_paging: bool,
+    logging: AtomicBool,
 }
 
 impl Vm for KvmVm {
@@ -181,6 +184,25 @@ impl Vm for KvmVm {
         vcpus.iter().try_for_each(|vcpu| vcpu.flush_tlb())
     }
 
+    /// Under shadow paging each rewind makes the slots anew, and a log would double its faults.
+    fn written_pages(&self) -> Result<Option<Vec<u64>>> {
+        if self.logging.load(Ordering::Relaxed) {
+            return dirty_log::read(&self.fd, &self.slots).map(Some);
+        }
+        if self.two_level_paging {
+            set_slots(&self.fd, &self.ram, &self.slots, Slots::Log)?;
+            self.logging.store(true, Ordering::Relaxed);
+        }
+        Ok(None)
+    }
+
+    fn forget_written(&self, pages: &PageSet) -> Result<()> {
+        match self.logging.load(Ordering::Relaxed) && !pages.is_empty() {
+            true => dirty_log::clear(&self.fd, &self.slots, pages),
+            false => Ok(()),
+        }
+    }
+
     fn registration(&self) -> Report {
         self.registration
     }
@@ -189,6 +211,8 @@ impl Vm for KvmVm {
 #[derive(Clone, Copy, PartialEq)]
 enum Slots {
     Add,
+    /// Starts the dirty log of those that are there.
+    Log,
     Remove,
 }
 
@@ -196,11 +220,12 @@ fn set_slots(vm: &VmFd, ram: &Ram, slots: &[Piece], change: Slots) -> Result<Cos
     let mut cost = Cost::default();
     for (slot, piece) in (0..).zip(slots) {
         let start = Instant::now();
+        let log = if change == Slots::Log { KVM_MEM_LOG_DIRTY_PAGES } else { 0 };
         let region = kvm_userspace_memory_region {
             slot,
-            flags: if piece.writable { 0 } else { KVM_MEM_READONLY },
+            flags: if piece.writable { log } else { log | KVM_MEM_READONLY },
             guest_phys_addr: piece.span.address,
-            memory_size: if change == Slots::Add { piece.bytes() } else { 0 },
+            memory_size: if change == Slots::Remove { 0 } else { piece.bytes() },
             userspace_addr: ram.host_address(&piece.span).addr() as u64,
         };
         // SAFETY: the VM and each vCPU hold `ram`, so it stays mapped while the guest can run.

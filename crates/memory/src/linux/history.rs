@@ -2,22 +2,17 @@
 //!
 //! A running VM pays nothing for this until its first capture. The host's page tables already say
 //! which pages are the VM's own, device writes included.
-#![expect(unsafe_code, reason = "reads and writes RAM in place while the guest is stopped")]
+#![expect(unsafe_code, reason = "reads RAM in place while the guest is stopped")]
 
-use std::collections::VecDeque;
 use std::io::Write;
 use std::sync::Arc;
 
-use ramet_snapshot::Chain;
 use ramet_snapshot::stream::PageWriter;
 
+use super::origin::Origin;
 use super::pagemap::Pagemap;
 use super::userfault::Userfault;
-use super::{Mapping, restore};
-use crate::{PageSet, Plan, Ram, Result, host};
-
-/// A private page stays warm for this many episodes after its last change.
-const WARM_EPISODES: usize = 8;
+use crate::{PageSet, Ram, Result, host};
 
 #[derive(Debug)]
 pub struct History {
@@ -30,16 +25,8 @@ pub struct History {
     /// Pages that may differ from the parent, as far as they have been looked for.
     pending: PageSet,
     origin: Option<Origin>,
-}
-
-/// The snapshot that RAM is mapped from.
-#[derive(Debug)]
-struct Origin {
-    chain: Arc<Chain>,
-    plan: Plan,
-    /// A second mapping that nothing writes to, made at the first rewind.
-    pristine: Option<Mapping>,
-    episodes: VecDeque<PageSet>,
+    /// Whether it has gone back to its origin since the last capture.
+    rewound: bool,
 }
 
 impl History {
@@ -48,9 +35,7 @@ impl History {
         Ok(Self { parent_is_blank: true, ..Self::with_origin(ram, None)? })
     }
 
-    pub(super) fn with_origin(ram: Arc<Ram>, origin: Option<(Arc<Chain>, Plan)>) -> Result<Self> {
-        let origin =
-            origin.map(|(chain, plan)| Origin { chain, plan, pristine: None, episodes: [].into() });
+    pub(super) fn with_origin(ram: Arc<Ram>, origin: Option<Origin>) -> Result<Self> {
         Ok(Self {
             ram,
             pagemap: Pagemap::open().map_err(host("open /proc/self/pagemap"))?,
@@ -60,6 +45,7 @@ impl History {
             parent_is_blank: false,
             pending: PageSet::default(),
             origin,
+            rewound: false,
         })
     }
 
@@ -86,43 +72,21 @@ impl History {
     }
 
     /// Makes RAM equal to the snapshot that it was mapped from, which becomes its parent again.
-    /// Pages are copied back rather than dropped, so the next episode takes no fault on them.
+    /// `by_vcpus` holds the pages that they have written since the last rewind, if that is known.
+    /// Returns the pages that are no longer private.
     ///
     /// # Safety
     /// No vCPU or device may run meanwhile.
-    pub unsafe fn rewind(&mut self) -> Result<()> {
-        let (layout, live) = (self.ram.layout(), &self.ram.mapping);
-        let Origin { chain, plan, pristine, episodes } =
-            self.origin.as_mut().expect("the caller asks can_rewind first");
-        let pristine = match pristine {
-            Some(pristine) => pristine,
-            None => pristine.insert(restore::map(layout, chain, plan)?),
-        };
-        // No mapping holds these, so dropping one would show the layer below it.
-        let copied: PageSet = plan.copied.iter().map(|extent| extent.pages.clone()).collect();
-        let mut private = self.pagemap.private(live).map_err(host("scan memory"))?;
-        private.add_all(&copied);
-
-        let (mut changed, mut cold) = (PageSet::default(), PageSet::default());
-        for page in private.ranges().flatten() {
-            let pages = page..page + 1;
-            // SAFETY: the caller keeps all other users of the live mapping stopped.
-            let (now, then) = (unsafe { &mut *live.raw_bytes(&pages) }, pristine.bytes_mut(&pages));
-            if now != then {
-                now.copy_from_slice(then);
-                changed.insert(pages);
-            } else if !copied.contains(page) && !episodes.iter().any(|set| set.contains(page)) {
-                cold.insert(pages);
-            }
-        }
-        cold.ranges().for_each(|pages| live.discard(&pages));
-        episodes.push_front(changed);
-        episodes.truncate(WARM_EPISODES);
-
-        // Write tracking may take some of these for unchanged since the last capture.
-        self.pending = private;
+    pub unsafe fn rewind(&mut self, by_vcpus: Option<Vec<u64>>) -> Result<PageSet> {
+        let (by_vmm, origin) = (self.ram.journal.take(), self.origin.as_mut());
+        let scan =
+            || self.pagemap.private(&self.ram.mapping).map(|all| all.ranges().flatten().collect());
+        let written = by_vcpus.map_or_else(scan, Ok).map_err(host("scan memory"))?;
+        let written = written.into_iter().chain(by_vmm.ranges().flatten());
+        (self.pending, self.rewound) = (PageSet::default(), true);
         *self.ram.discarded.lock().expect("no holder panics") = PageSet::default();
-        Ok(())
+        // SAFETY: the caller's promise.
+        unsafe { origin.expect("the caller asks can_rewind first").rewind(&self.ram, written) }
     }
 
     fn find_changes(&mut self) -> Result<()> {
@@ -140,6 +104,10 @@ impl History {
             false => self.pagemap.private(mapping),
         };
         self.pending.add_all(&found.map_err(host("scan memory"))?);
+        // Pages that were unchanged since the last capture may still differ from the origin.
+        if std::mem::take(&mut self.rewound) && self.tracking {
+            self.pending.add_all(&self.pagemap.private(mapping).map_err(host("scan memory"))?);
+        }
         self.pending.add_all(&mapping.shared_pages());
         let mut discarded = self.ram.discarded.lock().expect("no holder panics");
         let discarded = std::mem::take(&mut *discarded);

@@ -3,6 +3,7 @@
 mod history;
 mod mapping;
 mod on_demand;
+mod origin;
 mod pagemap;
 mod restore;
 mod userfault;

@@ -7,6 +7,7 @@ use ramet_snapshot::{BATCH_PAGES, Chain, Source, bytes_in};
 use rustix::mm::Advice;
 
 use super::on_demand;
+use super::origin::Origin;
 use super::{History, Mapping, WorkingSet};
 use crate::{Error, Layout, Plan, Ram, Restore, RestoreMode, Restored, Result, host};
 
@@ -31,7 +32,7 @@ impl Restore {
             let expected = working_set.iter().flat_map(WorkingSet::expected).collect();
             on_demand::pager(&ram, chain.clone(), expected)
         });
-        let history = History::with_origin(ram.clone(), plan.map(|plan| (chain, plan)))?;
+        let history = History::with_origin(ram.clone(), plan.map(|plan| Origin::new(chain, plan)))?;
         Ok(Restored { ram, history, pager: pager.transpose()?, working_set })
     }
 }

@@ -16,7 +16,7 @@ pub use peripherals::Peripherals;
 pub use pvh::Boot;
 use ramet_devices::Bell;
 use ramet_hypervisor::{Hypervisor, Vcpu, Vm, lazy};
-use ramet_memory::{GROWTH_STEP, Ram};
+use ramet_memory::{GROWTH_STEP, PageSet, Ram};
 use ramet_snapshot::Sections;
 use serde::{Deserialize, Serialize};
 
@@ -109,6 +109,16 @@ impl<V: Vm> Machine<V> {
         self.vcpus.pause(|vcpus| self.vm.save(vcpus, &mut state))?;
         self.board.save(&mut state);
         Ok(state)
+    }
+
+    /// Pauses, and has `put_back` undo the guest's writes. It gets the pages that vCPUs have
+    /// written, if the hypervisor knows, and returns those that need no longer be listed.
+    pub fn undo_writes(
+        &self,
+        put_back: impl FnOnce(Option<Vec<u64>>) -> ramet_memory::Result<PageSet>,
+    ) -> Result<()> {
+        self.pause();
+        Ok(self.vm.forget_written(&put_back(self.vm.written_pages()?)?)?)
     }
 
     /// Goes back to `state`. The caller has paused the machine, and put RAM and the disk back.

@@ -200,7 +200,7 @@ impl Vmm {
         self.review();
         let origin = self.origin.as_ref().expect("a VM that can rewind was restored");
         // SAFETY: the vCPUs are paused, and devices run only on their threads and on this one.
-        unsafe { self.history.rewind() }?;
+        self.machine.undo_writes(|written| unsafe { self.history.rewind(written) })?;
         if let Some(devices) = &self.machine.board().peripherals {
             devices.block.with_device(|block| block.disk.rewind())?;
         }

@@ -62,7 +62,7 @@ const MAIN_IOCTLS: Ioctls = &[
     (0xae88, 2), (0xaee1, 1), (0xaee2, 1), // MSRs, and the TSC's offset
     (0xae8e, 2), (0xae98, 2), (0xae9f, 1), (0xaea0, 2), // the APIC, the run state and events
     (0xae7b, 1), (0xae7c, 1), (0xaead, 1), // the clock
-    (0xae46, 1), // KVM_SET_USER_MEMORY_REGION
+    (0xae46, 1), (0xae42, 1), (0xaec0, 1), // memory slots, and their dirty log
     (0xaa00, 1), (0x6610, 1), // tracking writes, and PAGEMAP_SCAN
 ];
 

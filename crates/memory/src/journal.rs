@@ -1,0 +1,93 @@
+//! The pages that the VMM itself writes. Every checked access to RAM reports here.
+
+use std::sync::{Mutex, MutexGuard, OnceLock};
+
+use ramet_snapshot::PAGE;
+use vm_memory::bitmap::{Bitmap, BitmapSlice, WithBitmapSlice};
+
+use crate::PageSet;
+
+/// It costs nothing until it is first read.
+#[derive(Debug, Default)]
+pub struct Journal(OnceLock<Mutex<PageSet>>);
+
+/// The journal, for a slice of RAM that starts `offset` bytes in.
+#[derive(Clone, Copy, Debug)]
+pub struct JournalAt<'a> {
+    journal: &'a Journal,
+    offset: usize,
+}
+
+impl Journal {
+    /// The pages written since the last call.
+    #[cfg_attr(windows, allow(dead_code, reason = "nothing rewinds there"))]
+    pub fn take(&self) -> PageSet {
+        std::mem::take(&mut lock(self.0.get_or_init(Mutex::default)))
+    }
+}
+
+fn lock(pages: &Mutex<PageSet>) -> MutexGuard<'_, PageSet> {
+    pages.lock().expect("no holder panics")
+}
+
+impl<'a> WithBitmapSlice<'a> for Journal {
+    type S = JournalAt<'a>;
+}
+
+impl Bitmap for Journal {
+    fn mark_dirty(&self, offset: usize, length: usize) {
+        if let Some(pages) = self.0.get() {
+            lock(pages).insert(offset as u64 / PAGE..((offset + length) as u64).div_ceil(PAGE));
+        }
+    }
+
+    fn dirty_at(&self, offset: usize) -> bool {
+        self.0.get().is_some_and(|pages| lock(pages).contains(offset as u64 / PAGE))
+    }
+
+    fn slice_at(&self, offset: usize) -> JournalAt<'_> {
+        JournalAt { journal: self, offset }
+    }
+}
+
+impl WithBitmapSlice<'_> for JournalAt<'_> {
+    type S = Self;
+}
+
+impl BitmapSlice for JournalAt<'_> {}
+
+impl Bitmap for JournalAt<'_> {
+    fn mark_dirty(&self, offset: usize, length: usize) {
+        // An empty write may be just past the end of RAM.
+        if length > 0 {
+            self.journal.mark_dirty(self.offset + offset, length);
+        }
+    }
+
+    fn dirty_at(&self, offset: usize) -> bool {
+        self.journal.dirty_at(self.offset + offset)
+    }
+
+    fn slice_at(&self, offset: usize) -> Self {
+        Self { offset: self.offset + offset, ..*self }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use vm_memory::{Bytes, GuestAddress};
+
+    use crate::{HOLE, Layout, Ram};
+
+    #[test]
+    fn it_has_each_page_that_was_written_on_either_side_of_the_hole() {
+        let ram = Ram::blank(Layout::plain(4 << 30)).unwrap();
+        ram.journal.take();
+        for address in [0x4fff, HOLE.end + 0x1000] {
+            ram.guest().write_slice(&[1, 2], GuestAddress(address)).unwrap();
+        }
+        ram.guest().read_obj::<u64>(GuestAddress(0x9000)).unwrap();
+        assert!(ram.journal.take().ranges().flatten().eq([4, 5, (HOLE.start >> 12) + 1]));
+        assert!(ram.journal.take().is_empty());
+    }
+}
