@@ -26,8 +26,25 @@ pub struct Hint {
     /// What a guest touches as it wakes, whatever it goes on to do.
     pub waking: Touched,
     pub later: Touched,
-    /// How many private pages the clone had that this was learnt from.
+    /// That of the clone that this was learnt from.
+    pub footprint: Footprint,
+}
+
+/// How much a clone did, in pages.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Footprint {
+    /// Those that a hint brought in count too.
     pub private: u64,
+    /// Those of the hint's written pages that differ from the snapshot.
+    pub changed: u64,
+}
+
+impl Footprint {
+    /// Whether `other` is of about the same job: not half as much again, and not under half.
+    pub fn fits(self, other: Self) -> bool {
+        other.private.saturating_sub(self.private) <= self.private / 2 + SLACK
+            && self.changed / 2 <= other.changed + SLACK
+    }
 }
 
 impl Section for Hint {
@@ -40,7 +57,7 @@ impl Hint {
     pub const MAX_BYTES: usize = 256 << 10;
 
     /// `waking` are those of `touched` that came first.
-    pub fn new(touched: &PageSet, waking: &PageSet, written: &PageSet, private: u64) -> Self {
+    pub fn new(touched: &PageSet, waking: &PageSet, written: &PageSet) -> Self {
         let list = |early: bool, write: bool| {
             let belongs =
                 |page: &u64| (waking.contains(*page), written.contains(*page)) == (early, write);
@@ -48,7 +65,8 @@ impl Hint {
             pages.collect::<PageSet>().ranges().collect()
         };
         let stage = |early| Touched { written: list(early, true), read: list(early, false) };
-        Self { waking: stage(true), later: stage(false), private }.within(u64::MAX)
+        Self { waking: stage(true), later: stage(false), footprint: Footprint::default() }
+            .within(u64::MAX)
     }
 
     /// Any VMM of the snapshot can write these bytes, so nothing in them is trusted.
@@ -64,14 +82,6 @@ impl Hint {
 
     pub fn written(&self) -> impl Iterator<Item = u64> {
         self.waking.written.iter().chain(&self.later.written).cloned().flatten()
-    }
-
-    /// Whether a clone did about this job. It ended with `private` pages, and left `unchanged` of
-    /// those that were copied for it as they were.
-    pub fn fits(&self, private: u64, unchanged: u64) -> bool {
-        let written = self.written().count() as u64;
-        private.saturating_sub(self.private) <= self.private / 2 + SLACK
-            && unchanged <= written / 2 + SLACK
     }
 
     /// Keeps what is inside RAM and the limits, in runs that are each quick to bring in.
@@ -101,7 +111,7 @@ mod tests {
 
     fn learnt() -> Hint {
         let set = |pages| PageSet::from_iter([pages]);
-        Hint::new(&set(0..400), &set(0..150), &set(100..300), 200)
+        Hint::new(&set(0..400), &set(0..150), &set(100..300))
     }
 
     #[test]
@@ -113,8 +123,9 @@ mod tests {
 
     #[test]
     fn a_clone_that_does_much_more_or_much_less_does_not_fit() {
-        for (private, unchanged, fits) in [(240, 40, true), (400, 0, false), (200, 190, false)] {
-            assert_eq!(learnt().fits(private, unchanged), fits, "{private}, {unchanged}");
+        let learnt = Footprint { private: 500, changed: 400 };
+        for (private, changed, fits) in [(600, 320, true), (1000, 400, false), (500, 10, false)] {
+            assert_eq!(learnt.fits(Footprint { private, changed }), fits, "{private}, {changed}");
         }
     }
 

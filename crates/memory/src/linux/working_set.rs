@@ -15,7 +15,7 @@ use rustix::mm::Advice;
 
 use super::pagemap::Pagemap;
 use super::userfault::Userfault;
-use crate::hint::{Hint, MAX_COPIED, Touched};
+use crate::hint::{Footprint, Hint, MAX_COPIED, Touched};
 use crate::{PageSet, Ram, RestoreMode};
 
 /// Pages that are brought in between two looks at anything else.
@@ -115,23 +115,21 @@ impl WorkingSet {
     /// Leaves a hint for later clones, or clears the one that did not fit.
     pub fn review(self) -> io::Result<()> {
         let private = self.pagemap.private(&self.ram.mapping)?;
-        let Some(hint) = &self.hint else {
-            let candidates = private.ranges().flatten().zip(0..MAX_COPIED).map(|(page, _)| page);
-            let written =
-                candidates.filter(|page| self.has_changed(*page)).map(|page| page..page + 1);
-            let touched = self.pagemap.present(&self.ram.mapping)?;
-            let bytes =
-                Hint::new(&touched, &self.waking, &written.collect(), private.len()).to_bytes();
-            // Two that write at once fail the checksum, and the next clone learns again.
-            self.file.write_all_at(&bytes, 0)?;
-            return self.file.set_len(bytes.len() as u64);
-        };
-        let sample = hint.written().step_by(SAMPLING.into());
-        let unchanged = sample.filter(|page| !private.contains(*page) || !self.has_changed(*page));
-        match hint.fits(private.len(), unchanged.count() as u64 * u64::from(SAMPLING)) {
-            true => Ok(()),
-            false => self.file.set_len(0),
+        if let Some(hint) = &self.hint {
+            let fits = hint.footprint.fits(self.footprint(hint, &private));
+            return if fits { Ok(()) } else { self.file.set_len(0) };
         }
+        let hint = Hint::new(&self.pagemap.present(&self.ram.mapping)?, &self.waking, &private);
+        let bytes = Hint { footprint: self.footprint(&hint, &private), ..hint }.to_bytes();
+        // Two that write at once fail the checksum, and the next clone learns again.
+        self.file.write_all_at(&bytes, 0)?;
+        self.file.set_len(bytes.len() as u64)
+    }
+
+    fn footprint(&self, hint: &Hint, private: &PageSet) -> Footprint {
+        let sample = hint.written().step_by(SAMPLING.into());
+        let changed = sample.filter(|page| private.contains(*page) && self.has_changed(*page));
+        Footprint { private: private.len(), changed: changed.count() as u64 * u64::from(SAMPLING) }
     }
 
     fn has_changed(&self, page: u64) -> bool {
