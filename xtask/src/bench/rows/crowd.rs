@@ -35,6 +35,8 @@ pub fn two_hundred_fifty_six(field: &Field, rounds: usize) -> Result<Vec<Line>> 
 
 /// Each clone's time to its answer, from one common start. None ends before all have answered.
 fn all_at_once(contender: &dyn Contender, questions: &[Question]) -> Result<Vec<Duration>> {
+    // The last crowd may still be being torn down.
+    thread::sleep(Duration::from_millis(4 * questions.len() as u64));
     let (barrier, start) = (Barrier::new(questions.len()), OnceLock::new());
     let one = |question| {
         barrier.wait();

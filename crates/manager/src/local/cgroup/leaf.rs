@@ -19,6 +19,7 @@ const TASK_HEADROOM: u64 = 32;
 const DEFAULT_PERIOD_US: u64 = 100_000;
 /// A VMM leaves its cgroup only once the kernel has torn its VM down.
 const EXIT_PATIENCE: Duration = Duration::from_secs(30);
+const LONGEST_NAP: Duration = Duration::from_millis(128);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Leaf {
@@ -75,7 +76,7 @@ impl Leaf {
 
     /// Waits for the VMM, which has been told to end, to leave.
     pub fn remove(&self) -> Result<()> {
-        let deadline = Instant::now() + EXIT_PATIENCE;
+        let (deadline, mut nap) = (Instant::now() + EXIT_PATIENCE, Duration::from_millis(1));
         for folder in self.folders() {
             loop {
                 match found(std::fs::remove_dir(&folder)) {
@@ -83,7 +84,9 @@ impl Leaf {
                         if busy.kind() == std::io::ErrorKind::ResourceBusy
                             && Instant::now() < deadline =>
                     {
-                        std::thread::sleep(Duration::from_millis(2));
+                        // Each try takes a lock that the teardown of every other VM needs too.
+                        std::thread::sleep(nap);
+                        nap = LONGEST_NAP.min(2 * nap);
                     }
                     other => {
                         break other
