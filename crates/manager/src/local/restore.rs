@@ -51,12 +51,13 @@ pub struct Source<'a> {
 
 impl Source<'_> {
     /// Only a snapshot that will be restored again is `hinted`.
-    fn start(&self, hinted: bool) -> Result<Start> {
+    fn start(&self, record: &Record, hinted: bool) -> Result<Start> {
         let Snapshot { manifest, state, folder, .. } = self.snapshot;
         let layers = match self.info.mode {
             RestoreMode::Mmap => self.snapshot.mappable_ram()?,
             RestoreMode::Copy | RestoreMode::OnDemand => manifest.pages.ram.hand_over(folder)?,
         };
+        let hint = || self.snapshot.hint(self.info.mode, record.grants.network.is_some());
         Ok(Start::Restore {
             id: manifest.id.0,
             state: state.clone(),
@@ -64,7 +65,7 @@ impl Source<'_> {
             captured_pages: manifest.spec.layout.pages(),
             mode: self.info.mode,
             prefault: self.options.prefault,
-            hint: hinted.then(|| self.snapshot.hint(self.info.mode)).flatten(),
+            hint: hinted.then(hint).flatten(),
         })
     }
 
@@ -164,7 +165,7 @@ impl Local {
         self.check_grants(&record)?;
         ramet_memory::check_address_space(&source.layout).map_err(Error::failed)?;
         snapshot.verify(false)?;
-        let start = source.start(true)?;
+        let start = source.start(&record, true)?;
         source.link_into(&vm)?;
         failpoint("validated");
 
@@ -190,7 +191,7 @@ impl Local {
         let mode = vm.record.restore.as_ref().map(|info| info.requested).unwrap_or_default();
         let options = RestoreOptions { mode, ..Default::default() };
         let source = self.source(&snapshot, snapshot.manifest.parent.clone(), options)?;
-        let start = source.start(false)?;
+        let start = source.start(&vm.record, false)?;
         source.stamp(vm.record_mut());
         self.regrant(vm.record_mut(), Default::default())?;
         vm.enter(State::Waking)?;
@@ -274,7 +275,7 @@ impl Local {
         let (spec, grants) = (manifest.spec.clone(), source.options.grants.clone());
         let mut record = self.new_record(spec, manifest.platform.clone(), grants, throwaway)?;
         source.stamp(&mut record);
-        let start = source.start(source.snapshot.lasting)?;
+        let start = source.start(&record, source.snapshot.lasting)?;
         watch.lap("open");
         let vm = Vm::reserve(&self.config.home, name, record)?;
         let loading = self.load(vm, start, Some(source.snapshot.folder), watch)?;

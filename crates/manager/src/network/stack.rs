@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Write};
 
 use ramet_net::Policy;
+use ramet_protocol::poll::{Interest, Poll};
 use ramet_vmm::api::Fd;
 use ramet_vmm::process::confine_network;
 use serde::{Deserialize, Serialize};
@@ -49,6 +50,11 @@ impl Ramet {
 /// `ramet __network`.
 pub fn serve_network() -> io::Result<()> {
     let (config, attachment) = helper::orders()?;
+    // Setting up would compete with the guest's start, and many guests never send a packet.
+    let (Attachment::Direct { link: packets, .. } | Attachment::Tunnel(packets)) = &attachment;
+    let mut poll = Poll::default();
+    poll.watch(packets.file(), Interest::IN);
+    poll.wait()?;
     let (link, log) = confine_network(|| -> io::Result<(_, Box<dyn Write>)> {
         match attachment {
             Attachment::Direct { link, log } => Ok((link.take(), Box::new(log.take::<File>()))),

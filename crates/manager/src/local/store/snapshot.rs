@@ -157,9 +157,10 @@ impl<'a> Snapshot<'a> {
     }
 
     /// Where clones keep what they learn of the pages that they touch. Like the flattened file, it
-    /// is only a cache.
-    pub fn hint(&self, mode: RestoreMode) -> Option<Fd> {
-        let open = || self.folder.writable(&format!("{mode}.hint"), OFlags::empty()).ok();
+    /// is only a cache. A guest that is given a network wakes by another path.
+    pub fn hint(&self, mode: RestoreMode, network: bool) -> Option<Fd> {
+        let name = format!("{mode}{}.hint", if network { "-net" } else { "" });
+        let open = || self.folder.writable(&name, OFlags::empty()).ok();
         (mode != RestoreMode::Copy).then(open).flatten().map(Fd::new)
     }
 
