@@ -43,7 +43,7 @@ pub struct Serial {
 
 impl Serial {
     pub fn new(irq: IrqLine, bell: Bell) -> Self {
-        let output = Output { bytes: Vec::new(), bell: bell.clone() };
+        let output = Output { bytes: Vec::new(), bell: bell.clone(), awaited: false };
         Self {
             uart: vm_superio::Serial::with_events(
                 irq,
@@ -71,7 +71,13 @@ impl Serial {
         taken
     }
 
-    /// What the guest has written. The bell rings for its first byte, and for each end of a line.
+    /// Says whether the caller will look at the output soon, bell or no bell.
+    pub fn await_output(&mut self, awaited: bool) {
+        self.uart.writer_mut().awaited = awaited;
+    }
+
+    /// What the guest has written. The bell rings for each end of a line, and for a first byte
+    /// that is not awaited.
     pub fn output(&self) -> &[u8] {
         &self.uart.writer().bytes
     }
@@ -87,7 +93,7 @@ impl Serial {
     /// Raises the interrupt again if one was pending, so that output goes on.
     pub fn load(&mut self, from: &Sections) -> ramet_snapshot::Result<()> {
         let (irq, bell) = (self.uart.interrupt_evt().clone(), self.uart.events().bell.clone());
-        let output = Output { bytes: self.take_output(), bell: bell.clone() };
+        let output = Output { bytes: self.take_output(), bell: bell.clone(), awaited: false };
         self.uart = vm_superio::Serial::from_state(
             &from.get::<State>()?.0,
             irq,
@@ -127,11 +133,12 @@ impl SerialEvents for Wakeup {
 struct Output {
     bytes: Vec<u8>,
     bell: Bell,
+    awaited: bool,
 }
 
 impl Write for Output {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.bytes.is_empty() || bytes.contains(&b'\n') {
+        if self.bytes.is_empty() && !self.awaited || bytes.contains(&b'\n') {
             (self.bell)();
         }
         if self.bytes.len() < MAX_OUTPUT {

@@ -26,7 +26,7 @@ pub struct Console {
     readers: Vec<Reader>,
     /// Input that the UART has had no room for.
     input: Vec<u8>,
-    /// When the part of a line that the UART holds is to be passed on.
+    /// When whatever part of a line the UART holds is to be passed on.
     due: Option<Instant>,
 }
 
@@ -75,7 +75,7 @@ impl Console {
         }
         let taken = board.serial().send(&self.input);
         self.input.drain(..taken);
-        let output = self.ripe_output(board);
+        let output = self.ripe_output(board, taken > 0);
         self.readers.retain_mut(|reader| reader.deliver(&output) && !ready.hung_up(&reader.socket));
         // A full disk costs the log, and not the VM.
         _ = self.record(&output);
@@ -87,10 +87,12 @@ impl Console {
         self.pump(board, &Ready::default());
     }
 
-    fn ripe_output(&mut self, board: &Board) -> Vec<u8> {
+    /// A guest that was just `prompted` is likely to answer, and need not wake us twice for that.
+    fn ripe_output(&mut self, board: &Board, prompted: bool) -> Vec<u8> {
         let (mut serial, now) = (board.serial(), Instant::now());
-        let partial = !serial.output().is_empty() && !serial.output().contains(&b'\n');
-        self.due = Some(self.due.unwrap_or(now + LINGER)).filter(|due| partial && now < *due);
+        let begun = (prompted || !serial.output().is_empty()).then(|| now + LINGER);
+        self.due = self.due.or(begun).filter(|due| now < *due && !serial.output().contains(&b'\n'));
+        serial.await_output(self.due.is_some());
         if self.due.is_some() { Vec::new() } else { serial.take_output() }
     }
 
