@@ -45,7 +45,10 @@ impl Origin {
         };
         // No mapping holds these, so dropping one would show the layer below it.
         let copied: PageSet = plan.copied.iter().map(|extent| extent.pages.clone()).collect();
-        written.chain(copied.ranges().flatten()).for_each(|page| _ = warm.entry(page).or_default());
+        // Stacks and locks are written in each episode, and often end as they began.
+        for page in written.chain(copied.ranges().flatten()) {
+            warm.entry(page).or_insert(WARM_EPISODES);
+        }
 
         let mut cold = PageSet::default();
         warm.retain(|&page, left| {
