@@ -5,15 +5,20 @@ use std::path::PathBuf;
 use ramet_probe::Work;
 
 use crate::common::{Home, eventually};
-use crate::{FILLED, files_of, filled};
+use crate::{FILLED, assert_clean, files_of, filled};
 
 const WORK: Work = Work { variant: 0, seed: 0, reads: 1024, writes: 1024, span: FILLED.end };
 
-/// Runs a clone that does `work`, and returns the hint that it leaves.
+/// Runs a clone that does `work`, and returns the hint that it leaves. On a busy host, one may be
+/// killed before it has.
 fn teach(home: &Home, snapshot: &str, mode: &str, work: Work) -> PathBuf {
-    home.attach(&format!("run {snapshot} --restore-mode {mode}")).work(work).unwrap();
     let hint = files_of(home, snapshot)[0].with_file_name(format!("{mode}.hint"));
-    eventually("there is a hint", || hint.metadata().unwrap().len() > 1024);
+    eventually("there is a hint", || {
+        std::fs::write(&hint, "").unwrap();
+        home.attach(&format!("run {snapshot} --restore-mode {mode}")).work(work).unwrap();
+        assert_clean(home);
+        hint.metadata().unwrap().len() > 1024
+    });
     hint
 }
 

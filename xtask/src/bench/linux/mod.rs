@@ -113,7 +113,9 @@ pub fn run(options: &Options) -> Result<()> {
     if options.inside {
         return inside::run(&bench, options);
     }
-    println!("On the {} host.\n", bench.host());
+    if bench.emulated {
+println!("Guests run in the emulated host, and the other contenders outside it.\n");
+}
     bench.ramet("boot vm builtin --allow 127.0.0.1")?;
     let mut report = Report::new()?;
     for row in ROWS.iter().filter(|row| options.wants(row.name)) {
