@@ -12,6 +12,7 @@ mod machine;
 mod process;
 mod root;
 mod supervisor;
+mod tsc;
 
 use std::io;
 use std::path::{Path, PathBuf};

@@ -10,7 +10,7 @@ use ramet_protocol::PORT_NAME;
 use serde::{Deserialize, Serialize};
 
 use crate::channel::Channel;
-use crate::process;
+use crate::{process, tsc};
 
 /// QEMU emulates byte-wise string copies and five-level page walks slowly.
 const CPU: &str = "max,-erms,-la57";
@@ -48,7 +48,8 @@ impl Machine {
         let channel = Channel::new(ours)?;
         let escaped = |path: &PathBuf| path.to_string_lossy().replace(',', ",,");
         // The timer check fails by chance when the real CPU is busy.
-        let options = format!("console=ttyS0 quiet panic=-1 no_timer_check {}", spec.options);
+        let timing = format!("no_timer_check tsc_early_khz={}", tsc::khz());
+        let options = format!("console=ttyS0 quiet panic=-1 {timing} {}", spec.options);
         let mut command = Command::new(QEMU);
         command
             .args(extra)

@@ -63,7 +63,7 @@ fn the_wall_clock_is_right_and_monotonic_time_goes_on_where_it_was() {
     let spent = now() - started;
     assert!((started - 2.0..now() + 2.0).contains(&date), "{date} against {started}");
     assert!((earliest..latest + spent + 0.5).contains(&up), "{earliest} {up} {latest} {spent}");
-    assert_eq!(clone.sh("dmesg | grep -ciE 'lockup|stall|unstable|BUG:|WARNING:'; dmesg | grep -c 'virtual machine fork'"), "0\n1");
+    assert_eq!(clone.sh("dmesg | grep -iE 'lockup|stall|unstable|BUG:|WARNING:'; dmesg | grep -c 'virtual machine fork'"), "1");
 }
 
 #[test]

@@ -114,8 +114,8 @@ pub fn run(options: &Options) -> Result<()> {
         return inside::run(&bench, options);
     }
     if bench.emulated {
-println!("Guests run in the emulated host, and the other contenders outside it.\n");
-}
+        println!("Guests run in the emulated host, and the other contenders outside it.\n");
+    }
     bench.ramet("boot vm builtin --allow 127.0.0.1")?;
     let mut report = Report::new()?;
     for row in ROWS.iter().filter(|row| options.wants(row.name)) {
