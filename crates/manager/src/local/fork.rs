@@ -1,7 +1,7 @@
 //! Forks that never `exec`: the VMM, and the janitor that tidies up after a throwaway VM.
 #![expect(unsafe_code, reason = "forks, and strips the child of what it inherited")]
 
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 
@@ -32,8 +32,12 @@ pub unsafe fn vmm(entrance: &Entrance, lifeline: UnixStream) -> io::Result<()> {
 /// # Safety
 /// No other thread may hold a lock that `work` takes. The allocator's is looked after.
 pub unsafe fn janitor(keep: Option<RawFd>, work: impl FnOnce()) -> io::Result<()> {
+    let (mut left, writer) = io::pipe()?;
     // SAFETY: the caller's promise.
-    unsafe { detached(None, || disinherit(keep).map(|()| work())) }
+    unsafe { detached(None, || disinherit(keep).map(|()| work())) }?;
+    // Until it has left our process group, whoever ends that once we have answered would end it too.
+    drop(writer);
+    left.read_to_end(&mut Vec::new()).map(drop)
 }
 
 unsafe fn detached(
