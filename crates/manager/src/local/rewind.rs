@@ -85,7 +85,7 @@ impl Local {
             vm.enter(State::Restoring)?;
         }
         let connection = vm.vmm().watch()?;
-        go_back(vm.seen_mut(), &connection, watch)?;
+        go_back(vm.seen_mut(), &connection, watch, |_| {})?;
         source.stamp(vm.record_mut());
         vm.record_mut().restore.iter_mut().for_each(|info| info.rewound = true);
         vm.enter(State::Running)?;
@@ -117,8 +117,11 @@ impl Local {
         if !holds {
             return None;
         }
-        go_back(vm, connection, watch).ok()?;
-        vm.record.write(record_file).ok()?;
+        // Only the generation changes, so the record is written while the VMM works.
+        let mut written = false;
+        go_back(vm, connection, watch, |record| written = record.write(record_file).is_ok())
+            .ok()?;
+        written.then_some(())?;
         vm.folder.unlock();
         info.generation_id = vm.record.generation.to_string();
         info.timings_us = vm.record.timings.iter().cloned().collect();
@@ -129,11 +132,17 @@ impl Local {
 }
 
 /// The VMM does all of it or dies, and stays armed throughout.
-fn go_back(vm: &mut Seen, connection: &UnixStream, mut watch: Stopwatch) -> Result<()> {
+fn go_back(
+    vm: &mut Seen,
+    connection: &UnixStream,
+    mut watch: Stopwatch,
+    meanwhile: impl FnOnce(&mut Record),
+) -> Result<()> {
     watch.lap("open");
     let generation = next_generation(vm, false, false);
     let patience = generation.patience + PATIENCE;
     vm.vmm().send(connection, &Request::Rewind(generation))?;
+    meanwhile(&mut vm.record);
     vm.vmm().answer::<()>(connection, patience)?;
     failpoint("rewound");
     watch.lap("rewind");
