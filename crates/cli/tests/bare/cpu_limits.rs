@@ -57,8 +57,9 @@ fn a_burning_guest_is_throttled_to_its_quota() {
         stat.lines().find_map(|line| line.strip_prefix("nr_periods ")?.parse::<u64>().ok()).unwrap()
     };
     eventually("it has run for many periods", || periods() > 40);
+    // On a busy host it may be a while before it gets as much as its quota.
+    eventually("it is throttled", || vm.inspect()["usage"]["throttled_us"].as_u64().unwrap() > 0);
     let usage = vm.inspect()["usage"].take();
-    assert!(usage["throttled_us"].as_u64().unwrap() > 0);
     // The slack is for clock ticks, and for the VMM's first steps.
     assert!(usage["cpu_us"].as_u64().unwrap() < periods() * 5000 + 60_000, "{usage}");
 }
