@@ -28,6 +28,7 @@ impl Ramet {
         shape: &Shape,
         grants: Grants,
     ) -> Result<VmInfo> {
+        shape.check()?;
         let (vcpus, layout) = (shape.vcpus()?, shape.layout()?);
         grants.cpu.policy(vcpus)?;
         let new = match guest {
@@ -66,7 +67,7 @@ impl Ramet {
         shape: &Shape,
         kernel: Option<Name>,
     ) -> Result<NewVm> {
-        let pages = image.disk_pages(shape.disk)?;
+        let pages = image.disk_pages(shape.disk);
         let boot = self.linux_boot_files(kernel)?;
         let disk = self.image_disk(image, pages, &boot)?;
         Self::linux_vm_on(name, disk, image.linux(pages), shape, boot)

@@ -6,6 +6,7 @@ use ramet_memory::{Attributes, Layout, RestoreMode, Zone};
 use serde::{Deserialize, Serialize};
 
 use crate::cpu::within;
+use crate::local::DISK_SIZES;
 use crate::{CpuLimits, Error, Name, Policy, Port, Result};
 
 const DEFAULT_MEMORY: u64 = 512 << 20;
@@ -30,6 +31,14 @@ pub struct Shape {
 }
 
 impl Shape {
+    /// Comes before anything is fetched or built for it.
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.disk.is_some_and(|size| !DISK_SIZES.contains(&size)) {
+            return Err(Error::invalid("--disk must be from 16 MiB to 4 TiB"));
+        }
+        self.vcpus().and(self.layout()).map(drop)
+    }
+
     pub(crate) fn vcpus(&self) -> Result<u8> {
         let vcpus = self.cpus.unwrap_or(1);
         within("--cpus", vcpus.into(), 1..=ramet_vmm::machine::MAX_VCPUS.into()).map(|_| vcpus)
@@ -105,6 +114,21 @@ pub struct RestoreOptions {
     pub memory: Option<u64>,
     /// What the host grants it.
     pub grants: Grants,
+}
+
+impl RestoreOptions {
+    /// For a new VM, before anything is fetched or built for it.
+    pub(crate) fn check(&self, vcpus: u8) -> Result<()> {
+        self.check_mode()?;
+        self.grants.cpu.policy(vcpus).map(drop)
+    }
+
+    pub(crate) fn check_mode(&self) -> Result<()> {
+        if self.prefault && self.mode != RestoreMode::Copy {
+            return Err(Error::invalid("--prefault needs --restore-mode copy"));
+        }
+        Ok(())
+    }
 }
 
 /// The clones to make.

@@ -12,7 +12,7 @@ use crate::copy::{is_hang_up, pour, tool};
 use crate::error::Context;
 use crate::image::Image;
 use crate::local::{BootFiles, Folder, Linux, NewVm};
-use crate::{Error, ErrorKind, Name, Ramet, Result, Shape, Throwaway};
+use crate::{Error, ErrorKind, Name, Ramet, RestoreOptions, Result, Shape, Throwaway};
 
 /// A guest fills whatever RAM it has with cached pages, so this is what bounds an import's memory.
 /// Debian's cloud kernel needs 70 MiB to boot, and gives back half of that.
@@ -21,17 +21,23 @@ const UNPACKER_MEMORY: u64 = 76 << 20;
 impl Ramet {
     /// The snapshot that [`Self::run`] takes for `image` in this shape. It is built on first use.
     pub fn template(&self, image: &str, shape: &Shape) -> Result<Name> {
+        shape.check()?;
         self.template_of(&self.image(image)?, shape)
     }
 
     /// Gives `start` what [`Self::template`] would return, without first checking a template that
-    /// is likely to be there. The outer error is the image's, and the inner one is from `start`.
+    /// is likely to be there. The outer error is the image's, and the inner one is from `start`,
+    /// or says that `shape` or `options` will never do.
     pub fn with_template<T>(
         &self,
         image: &str,
         shape: &Shape,
+        options: &RestoreOptions,
         start: impl Fn(&Name) -> Result<T>,
     ) -> Result<Result<T>> {
+        if let Err(refusal) = shape.check().and_then(|()| options.check(shape.vcpus()?)) {
+            return Ok(Err(refusal));
+        }
         let image = self.image(image)?;
         if self.is_remembered(&image)? {
             let name = self.template_name(&image, shape)?;
@@ -46,7 +52,7 @@ impl Ramet {
     }
 
     fn template_name(&self, image: &Image, shape: &Shape) -> Result<Name> {
-        let hardware = (shape.vcpus()?, shape.layout()?, image.disk_pages(shape.disk)?);
+        let hardware = (shape.vcpus()?, shape.layout()?, image.disk_pages(shape.disk));
         Ok(image.product((self.stock()?.id(), hardware)))
     }
 

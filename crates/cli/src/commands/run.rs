@@ -98,7 +98,8 @@ fn start_from<T>(
         }
     }
     let shape = Shape { cpus, memory: options.memory, ..Default::default() };
-    match ramet.with_template(source, &shape, |template| start(template, options.clone())) {
+    match ramet.with_template(source, &shape, &options, |template| start(template, options.clone()))
+    {
         Err(error) if snapshot.is_some() && source != "builtin" => {
             bail!("there is no snapshot named {source}, and as an image: {error}")
         }

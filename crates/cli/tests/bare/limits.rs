@@ -28,7 +28,17 @@ fn arguments_past_a_limit_are_refused() {
         refuses(home.command(&format!("boot {line} --bare --kernel")).arg(probe_image()), cause);
     }
     refuses(home.command("boot vm --bare --kernel").arg(huge), "limit of 1 GiB");
-    refuses(&home.command("boot vm builtin --disk 5T"), "4 TiB");
+    let cache = home.path.join("cache");
+    for (line, cause) in [
+        ("boot vm builtin --disk 5T", "4 TiB"),
+        ("run builtin --memory 65G", "64 MiB to 64 GiB"),
+        ("run builtin --cpus 33", "--cpus"),
+        ("run builtin --cpu-weight 10001", "--cpu-weight"),
+        ("run builtin --prefault", "--restore-mode copy"),
+    ] {
+        refuses(home.command(line).env("RAMET_CACHE", &cache), cause);
+    }
+    assert!(!cache.exists(), "nothing is fetched for a VM that is refused");
     refuses(&home.command(&format!("clone {snapshot} -n 4000000000")), "from 1 to 4096");
     assert_clean(&home);
 }

@@ -159,12 +159,9 @@ impl Image {
         Name::internal(&family(&self.digest), (&self.digest, key))
     }
 
-    pub fn disk_pages(&self, size: Option<u64>) -> Result<u64> {
-        let size = size.unwrap_or(self.bytes.next_multiple_of(GIB) + SPARE_DISK);
-        if !DISK_SIZES.contains(&size) {
-            return Err(Error::invalid("--disk must be from 16 MiB to 4 TiB"));
-        }
-        Ok(size / PAGE)
+    pub fn disk_pages(&self, size: Option<u64>) -> u64 {
+        let roomy = self.bytes.next_multiple_of(GIB) + SPARE_DISK;
+        size.unwrap_or(roomy.min(*DISK_SIZES.end())) / PAGE
     }
 
     pub fn linux(&self, disk_pages: u64) -> Linux {

@@ -209,9 +209,7 @@ impl Local {
     ) -> Result<Source<'a>> {
         let manifest = &snapshot.manifest;
         manifest.check_runs_on(&self.facts()?.platform)?;
-        if options.prefault && options.mode != RestoreMode::Copy {
-            return Err(Error::invalid("--prefault needs --restore-mode copy"));
-        }
+        options.check_mode()?;
         let captured = &manifest.spec.layout;
         let layout = captured
             .grown_to(options.memory.unwrap_or(captured.bytes()))
