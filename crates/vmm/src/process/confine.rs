@@ -85,11 +85,15 @@ mod tests {
     use std::path::Path;
     use std::process::{Command, Stdio};
 
+    use rustix::mm::{MapFlags, ProtFlags};
+    use rustix::net::{AddressFamily, SocketType};
     use rustix::process::Pid;
 
     use super::*;
 
-    const ROLES: [Role; 4] = [Role::Main { status: -1 }, Role::Vcpu, Role::Pager, Role::Network];
+    const STATUS: RawFd = 1000;
+    const ROLES: [Role; 4] =
+        [Role::Main { status: STATUS }, Role::Vcpu, Role::Pager, Role::Network];
     const FOLDER: &str = "RAMET_TEST_CONFINED_IN";
     const ROLE: &str = "RAMET_TEST_CONFINED_AS";
 
@@ -110,6 +114,13 @@ mod tests {
             let status = child.env(ROLE, index.to_string()).status().unwrap();
             assert_eq!(status.code(), Some(42), "{role:?}");
         }
+    }
+
+    fn maps(protection: ProtFlags) -> rustix::io::Result<()> {
+        let (anywhere, protection) = (std::ptr::null_mut(), protection | ProtFlags::READ);
+        // SAFETY: the kernel picks an address that nothing uses.
+        unsafe { rustix::mm::mmap_anonymous(anywhere, 4096, protection, MapFlags::PRIVATE) }
+            .map(drop)
     }
 
     fn try_everything(folder: &Path, role: Role) {
@@ -139,6 +150,15 @@ mod tests {
         let (near, _far) = UnixStream::pair().unwrap();
         seccomp::filter_thread(role).unwrap();
         assert_eq!(attempts(2), [false; 7]);
+        assert_eq!(maps(ProtFlags::EXEC), Err(rustix::io::Errno::PERM));
+        assert_eq!(maps(ProtFlags::WRITE), Ok(()));
+        let socket =
+            |family| rustix::net::socket(family, SocketType::DGRAM, None).map(std::mem::forget);
+        assert_eq!(socket(AddressFamily::INET).is_ok(), matches!(role, Role::Network));
+        // SAFETY: no descriptor has either number.
+        let close = |fd| (unsafe { libc::close(fd) }, io::Error::last_os_error().kind());
+        let (status, other) = (close(STATUS), close(STATUS + 1));
+        assert_eq!(status != other, matches!(role, Role::Main { .. }), "{status:?}");
         let sends = rustix::net::send(&near, b"x", rustix::net::SendFlags::empty()).is_ok();
         assert_eq!(sends, matches!(role, Role::Main { .. } | Role::Network));
         assert!(held.read_at(&mut [0; 9], 0).unwrap() == 6, "what it holds still works");

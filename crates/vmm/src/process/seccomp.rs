@@ -2,16 +2,12 @@
 //!
 //! None that is allowed takes a path or reaches another process, and only the network makes sockets.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::RawFd;
 
 use libc::*;
-use seccompiler::SeccompCmpOp::{Eq, MaskedEq, Ne};
-use seccompiler::{
-    BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,
-    SeccompFilter, SeccompRule, TargetArch,
-};
+
+use super::bpf::{ALLOW, Program, REFUSE, filter, if_argument, if_call};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Role {
@@ -51,75 +47,64 @@ const NETWORK: &[i64] = &[
     SYS_rseq, SYS_set_robust_list, SYS_sched_getaffinity,
 ];
 
-/// The type and number of an ioctl, and how many follow in a row. The kernel compiles a filter on
-/// a clone's clock, so an aligned run is one rule.
-type Ioctls = &'static [(u16, u16)];
+/// An ioctl is known by its type and number.
+const IOCTL_NAME: i32 = 0xffff;
 
 #[rustfmt::skip]
-const MAIN_IOCTLS: Ioctls = &[
-    (0xae81, 1), (0xae82, 2), (0xae84, 1), (0xaea2, 1), // registers
-    (0xaea4, 4), (0xaecf, 1), // the FPU, and KVM_SIGNAL_MSI
-    (0xae88, 2), (0xaee1, 1), (0xaee2, 1), // MSRs, and the TSC's offset
-    (0xae8e, 2), (0xae98, 2), (0xae9f, 1), (0xaea0, 2), // the APIC, the run state and events
-    (0xae7b, 1), (0xae7c, 1), (0xaead, 1), // the clock
-    (0xae46, 1), (0xae42, 1), (0xaec0, 1), // memory slots, and their dirty log
-    (0xaa00, 1), (0x6610, 1), // tracking writes, and PAGEMAP_SCAN
+const MAIN_IOCTLS: &[i32] = &[
+    0xae81, 0xae82, 0xae83, 0xae84, 0xaea2, // registers
+    0xaea4, 0xaea5, 0xaea6, 0xaea7, 0xaecf, // the FPU, and KVM_SIGNAL_MSI
+    0xae88, 0xae89, 0xaee1, 0xaee2, // MSRs, and the TSC's offset
+    0xae8e, 0xae8f, 0xae98, 0xae99, 0xae9f, 0xaea0, 0xaea1, // the APIC, the run state and events
+    0xae7b, 0xae7c, 0xaead, // the clock
+    0xae46, 0xae42, 0xaec0, 0xaed5, // memory slots, their dirty log, and pre-faulting
+    0xaa00, 0x6610, // tracking writes, and PAGEMAP_SCAN
 ];
 
 /// `KVM_RUN`, `KVM_GET_REGS` and `KVM_SIGNAL_MSI`.
-const VCPU_IOCTLS: Ioctls = &[(0xae80, 2), (0xaea5, 1)];
+const VCPU_IOCTLS: &[i32] = &[0xae80, 0xae81, 0xaea5];
 
 /// Supplying pages, and waking those who wait for them.
-const PAGER_IOCTLS: Ioctls = &[(0xaa02, 2), (0xaa04, 1)];
+const PAGER_IOCTLS: &[i32] = &[0xaa02, 0xaa03, 0xaa04];
 
 pub fn filter_thread(role: Role) -> io::Result<()> {
-    seccompiler::apply_filter(&compile(role).map_err(io::Error::other)?).map_err(refused)
+    seccompiler::apply_filter(&compile(role)).map_err(refused)
 }
 
 pub fn filter_process(role: Role) -> io::Result<()> {
-    let program = compile(role).map_err(io::Error::other)?;
-    seccompiler::apply_filter_all_threads(&program).map_err(refused)
+    seccompiler::apply_filter_all_threads(&compile(role)).map_err(refused)
 }
 
 fn refused(error: seccompiler::Error) -> io::Error {
     io::Error::other(format!("cannot confine a thread with seccomp: {error}"))
 }
 
-fn compile(role: Role) -> Result<BpfProgram, BackendError> {
-    let (calls, ioctls): (&[&[i64]], Ioctls) = match role {
-        Role::Main { .. } => (&[COMMON, DISK, WAITING, STREAMS], MAIN_IOCTLS),
-        Role::Vcpu => (&[COMMON, DISK], VCPU_IOCTLS),
-        Role::Pager => (&[COMMON, WAITING, &[SYS_sched_yield]], PAGER_IOCTLS),
-        Role::Network => (&[COMMON, WAITING, STREAMS, NETWORK], &[]),
+fn compile(role: Role) -> Program {
+    let only = |calls: &[i64], argument, mask, values: &[i32]| {
+        if_call(calls, &[if_argument(argument, mask, values, &[ALLOW]), vec![REFUSE]].concat())
     };
-    let mut rules: BTreeMap<_, _> = calls.concat().into_iter().map(|call| (call, vec![])).collect();
-    let mut allow = |call, argument, test: SeccompCmpOp, value: i32| {
-        let value = value.cast_unsigned().into();
-        let condition = SeccompCondition::new(argument, SeccompCmpArgLen::Dword, test, value)?;
-        rules.entry(call).or_default().push(SeccompRule::new(vec![condition])?);
-        Ok(())
+    let free = |groups: &[&[i64]]| if_call(&groups.concat(), &[ALLOW]);
+    let ioctls = |names| only(&[SYS_ioctl], 1, IOCTL_NAME, names);
+    let mut rules = match role {
+        Role::Main { status } => vec![
+            ioctls(MAIN_IOCTLS),
+            free(&[COMMON, DISK, WAITING, STREAMS]),
+            if_call(
+                &[SYS_close],
+                &[if_argument(0, !0, &[status], &[REFUSE]), vec![ALLOW]].concat(),
+            ),
+            only(&[SYS_fcntl], 1, !0, &[F_GETFD]),
+            only(&[SYS_tgkill], 0, !0, &[std::process::id().cast_signed()]),
+        ],
+        Role::Vcpu => vec![ioctls(VCPU_IOCTLS), free(&[COMMON, DISK])],
+        Role::Pager => vec![ioctls(PAGER_IOCTLS), free(&[COMMON, WAITING, &[SYS_sched_yield]])],
+        Role::Network => vec![
+            free(&[COMMON, WAITING, STREAMS, NETWORK]),
+            only(&[SYS_socket], 0, !0, &[AF_INET, AF_INET6]),
+            only(&[SYS_fcntl], 1, !0, &[F_GETFD, F_DUPFD_CLOEXEC]),
+            only(&[SYS_prctl], 0, !0, &[PR_SET_NAME]),
+        ],
     };
-    for call in [SYS_mmap, SYS_mprotect] {
-        allow(call, 2, MaskedEq(PROT_EXEC.cast_unsigned().into()), 0)?;
-    }
-    for (first, count) in ioctls {
-        allow(SYS_ioctl, 1, MaskedEq(count.wrapping_neg().into()), (*first).into())?;
-    }
-    match role {
-        Role::Main { status } => {
-            allow(SYS_close, 0, Ne, status)?;
-            allow(SYS_fcntl, 1, Eq, F_GETFD)?;
-            allow(SYS_tgkill, 0, Eq, std::process::id().cast_signed())?;
-        }
-        Role::Network => {
-            allow(SYS_socket, 0, Eq, AF_INET)?;
-            allow(SYS_socket, 0, Eq, AF_INET6)?;
-            allow(SYS_fcntl, 1, Eq, F_GETFD)?;
-            allow(SYS_fcntl, 1, Eq, F_DUPFD_CLOEXEC)?;
-            allow(SYS_prctl, 0, Eq, PR_SET_NAME)?;
-        }
-        Role::Vcpu | Role::Pager => {}
-    }
-    let refuse = SeccompAction::Errno(EPERM.cast_unsigned());
-    SeccompFilter::new(rules, refuse, SeccompAction::Allow, TargetArch::x86_64)?.try_into()
+    rules.push(only(&[SYS_mmap, SYS_mprotect], 2, PROT_EXEC, &[0]));
+    filter(&rules.concat())
 }
