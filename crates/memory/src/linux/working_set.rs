@@ -79,23 +79,19 @@ impl WorkingSet {
 
     /// Brings in what the guest needs to wake, and returns the guest-physical addresses of that.
     pub fn populate_waking(&self) -> Vec<Range<u64>> {
-        let mut populated = PageSet::default();
         for (pages, advice) in self.hint.iter().flat_map(|hint| steps(&hint.waking)) {
             _ = self.ram.mapping.advise(&pages, advice);
-            populated.insert(pages);
         }
-        let spans = self.ram.layout().spans();
-        let in_spans =
-            |pages: Range<u64>| spans.iter().filter_map(move |span| span.addresses_of(&pages));
-        populated.ranges().flat_map(in_spans).collect()
+        self.addresses(|hint| &hint.waking)
     }
 
     pub fn has_more(&self) -> bool {
         !self.due.is_empty()
     }
 
-    /// Brings in a little of the rest, beside a running guest. What fails, the guest's fault will report.
-    pub fn populate_more(&mut self) {
+    /// Brings in a little of the rest, beside a running guest. What fails, the guest's fault will
+    /// report. Once all of it is in, returns its guest-physical addresses.
+    pub fn populate_more(&mut self) -> Option<Vec<Range<u64>>> {
         let mut done = 0;
         while done < SLICE
             && let Some((pages, advice)) = self.due.pop_front()
@@ -103,6 +99,7 @@ impl WorkingSet {
             _ = self.ram.mapping.advise(&pages, advice);
             done += pages.end - pages.start;
         }
+        self.due.is_empty().then(|| self.addresses(|hint| &hint.later))
     }
 
     /// The guest has confirmed that it is awake.
@@ -124,6 +121,15 @@ impl WorkingSet {
         // Two that write at once fail the checksum, and the next clone learns again.
         self.file.write_all_at(&bytes, 0)?;
         self.file.set_len(bytes.len() as u64)
+    }
+
+    fn addresses(&self, stage: fn(&Hint) -> &Touched) -> Vec<Range<u64>> {
+        let pages: PageSet =
+            self.hint.iter().map(stage).flat_map(steps).map(|step| step.0).collect();
+        let spans = self.ram.layout().spans();
+        let in_spans =
+            |pages: Range<u64>| spans.iter().filter_map(move |span| span.addresses_of(&pages));
+        pages.ranges().flat_map(in_spans).collect()
     }
 
     fn footprint(&self, hint: &Hint, private: &PageSet) -> Footprint {

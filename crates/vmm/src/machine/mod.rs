@@ -89,7 +89,7 @@ impl<V: Vm> Machine<V> {
         self.vm.registration()
     }
 
-    /// Spares the guest its first fault on each of these pages. Call it before [`Self::resume`].
+    /// Pauses, and spares the guest its first fault on each of these pages.
     pub fn pre_fault(&self, addresses: &[std::ops::Range<u64>]) {
         self.vcpus.pause(|vcpus| vcpus[0].pre_fault(addresses));
     }

@@ -47,7 +47,12 @@ impl Vmm {
         self.pump(&ready)?;
         match &mut self.working_set {
             Some(working_set) if working_set.has_more() && ready.is_empty() => {
-                working_set.populate_more()
+                // This stops the guest, so it comes last: a clone that does less has ended by now.
+                if let Some(addresses) = working_set.populate_more() {
+                    self.set_running(false);
+                    self.machine.pre_fault(&addresses);
+                    self.pump(&ready)?;
+                }
             }
             Some(_) if Instant::now() >= self.review_at => self.review(),
             _ => {}
