@@ -109,7 +109,8 @@ impl Config {
         let path = home.join("config.toml");
         let text = found(std::fs::read_to_string(&path))
             .cannot(format_args!("read {}", path.display()))?;
-        let file: Self = toml::from_str(&text.unwrap_or_default())
+        let file = text
+            .map_or_else(|| Ok(Self::default()), |text| toml::from_str(&text))
             .map_err(|error| Error::invalid(format_args!("{}: {error}", path.display())))?;
         let chosen =
             found(std::fs::read_to_string(home.join("host"))).cannot("read the choice of host")?;

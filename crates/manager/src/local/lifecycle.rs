@@ -72,7 +72,7 @@ impl Local {
         }
         // A full disk must not stop a removal.
         _ = vm.enter(State::Removing);
-        vm.vmm().dismiss()?.iter().for_each(Process::see_out);
+        vm.vmm().dismiss()?;
         vm.destroy()
     }
 
@@ -81,16 +81,16 @@ impl Local {
         self.shortcuts.forget(&name);
         let Some(mut vm) = Vm::lock_as_is(&self.config.home, &name)? else { return Ok(None) };
         let stop = vm.vmm().last_words();
-        let process = vm.vmm().dismiss()?;
-        let see_out = || process.iter().for_each(Process::see_out);
         if !self.config.may_fork {
-            see_out();
+            vm.vmm().dismiss()?;
             return vm.destroy().map(|()| stop);
         }
-        // The kernel takes milliseconds to tear a VM down, and the user need not wait for that.
+        // The kernel takes milliseconds to tear a VM down, and the user need not wait for that. It
+        // starts when the caller drops the lifeline, and so takes no CPU time from these steps.
+        let process = vm.vmm().process()?;
         vm.remove_folder()?;
         let tidy = || {
-            see_out();
+            process.iter().for_each(Process::see_out);
             vm.record.cgroup.iter().try_for_each(Leaf::remove)
         };
         let keep = process.as_ref().map(AsRawFd::as_raw_fd);

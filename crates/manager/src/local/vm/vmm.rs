@@ -53,13 +53,11 @@ impl Vmm<'_> {
         Ok(self.process()?.inspect(Process::kill))
     }
 
-    /// Asks it to end, so that it can leave a hint. Returns the process, to [`Process::see_out`].
-    pub fn dismiss(&self) -> Result<Option<Process>> {
-        let process = self.process()?;
-        if self.dial(&Request::End).is_err() {
-            process.iter().for_each(Process::kill);
-        }
-        Ok(process)
+    /// Gives it a moment to end by itself, so that it can leave a hint.
+    pub fn dismiss(&self) -> Result<()> {
+        let asked = self.process()?.filter(|_| self.dial(&Request::End).is_ok());
+        asked.iter().for_each(Process::see_out);
+        Ok(())
     }
 
     pub fn kill_and_wait(&self) -> Result<()> {
@@ -128,7 +126,7 @@ impl AsRawFd for Process {
 }
 
 impl Process {
-    /// Kills a process that was dismissed, unless it ends in a moment.
+    /// Kills a process that was told to end, unless it ends in a moment.
     pub fn see_out(&self) {
         if !self.ends_within(LAST_MOMENT) {
             self.kill();
@@ -138,6 +136,7 @@ impl Process {
     fn kill(&self) {
         _ = rustix::process::pidfd_send_signal(&self.0, Signal::KILL);
     }
+
     pub fn ends_within(&self, patience: Duration) -> bool {
         let deadline = Instant::now() + patience;
         while Instant::now() < deadline {
