@@ -70,7 +70,9 @@ impl<W: Write> Writer<W> {
         header.set_size(size);
         header.set_cksum();
         self.0.write_all(header.as_bytes())?;
-        if io::copy(&mut content.take(size), &mut self.0)? < size {
+        // Given a file and a pipe, `copy` would flush the output and splice, however small the file.
+        let content: &mut dyn Read = &mut content.take(size);
+        if io::copy(content, &mut self.0)? < size {
             return Err(invalid("it is shorter than its stated size; was it changed meanwhile?"));
         }
         io::copy(&mut io::repeat(0).take(padding(size)), &mut self.0).map(drop)
