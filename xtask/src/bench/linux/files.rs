@@ -11,10 +11,11 @@ use crate::bench::process::output;
 use crate::bench::race::{Race, millis, time};
 use crate::bench::report::Line;
 
-/// The root file system to import.
+/// Debian with Python, unless the user gave another root file system.
 pub fn root_tar(bench: &Bench) -> Result<PathBuf> {
     let path = bench.scratch.path().join("root.tar");
     match &bench.root {
+        _ if path.exists() => {}
         Some(root) => std::os::unix::fs::symlink(root, &path)?,
         None => {
             _ = bench

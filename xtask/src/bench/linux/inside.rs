@@ -30,7 +30,7 @@ pub fn run(bench: &Bench, options: &Options) -> Result<()> {
     let mut arguments =
         ["bench-linux", "--ramet=/bin/ramet", "--scratch=/store"].map(String::from).to_vec();
     arguments.extend([format!("--cache={}", cache.display()), format!("--mib={}", options.mib)]);
-    if options.wants("import") {
+    if options.wants("import") || options.wants("python") {
         files.push((super::files::root_tar(bench)?, "/root.tar".into()));
         arguments.push("--root=/root.tar".into());
     }

@@ -5,6 +5,7 @@
 mod files;
 mod inside;
 mod network;
+mod python;
 mod qemu;
 
 use std::num::NonZeroUsize;
@@ -56,6 +57,13 @@ const ROWS: &[Row<Bench>] = &[
         rounds: 20,
         measure: network::start,
     },
+    Row {
+        name: "python",
+        title: "run, to the answer of Python",
+        unit: "ms",
+        rounds: 10,
+        measure: python::warmed,
+    },
 ];
 
 #[derive(clap::Args)]
@@ -72,7 +80,7 @@ pub struct Options {
     /// How many MiB the large and tcp rows move
     #[arg(long, default_value_t = 1024)]
     mib: u64,
-    /// The root file system tar for the import row [default: Debian with Python, from mmdebstrap]
+    /// The root file system tar for the import and python rows [default: Debian with Python, from mmdebstrap]
     #[arg(long, value_name = "FILE")]
     root: Option<PathBuf>,
     /// Run all contenders inside the emulated host, so that they are slowed alike

@@ -14,6 +14,13 @@ pub fn process(field: &Field, rounds: usize) -> Result<Vec<Line>> {
     if let Some(ramet) = &field.ramet {
         ramet.forget_hints(LINUX)?;
         race.enter("Ramet", |_| time(|| ramet.output(&["run", LINUX, "--", "true"])));
+        // The peers' clocks stop at a line of output, and leave out the end of their VM.
+        race.enter("Ramet, to the output of `echo ok`", |_| {
+            time(|| {
+                let mut guest = ramet.attach(&["run", LINUX, "--", "echo", "ok"])?;
+                guest.expect(Question::PING).map(|()| guest)
+            })
+        });
     }
     for peer in peers.iter() {
         race.enter(peer.name(), |_| time(|| peer.clone_and_ask(Mode::Mmap, Question::PING)));
