@@ -19,6 +19,10 @@ const MAX_BOOT_FILE: u64 = 1 << 30;
 const COMMAND_LINE: &str = "console=ttyS0 quiet panic=-1 reboot=t pci=off no_timer_check \
     memhp_default_state=online swiotlb=noforce nowatchdog audit=0 cryptomgr.notests";
 
+/// QEMU 7.2 leaves garbage in the flags after `cmpxchg16b`, and a fault or an interrupt just then
+/// makes it stick. The kernel's allocator can do without the instruction.
+const EMULATED_COMMAND_LINE: &str = " clearcpuid=cx16";
+
 impl Ramet {
     /// Boots a new VM. For Linux, this returns once commands can run.
     pub fn boot(
@@ -90,7 +94,8 @@ impl Ramet {
     }
 
     fn linux_boot_files(&self, kernel: Option<Name>) -> Result<BootFiles> {
-        if kernel.is_none() && self.config().host == HostKind::Native {
+        let is_native = self.config().host == HostKind::Native;
+        if kernel.is_none() && is_native {
             crate::local::check_linux_guests()?;
         }
         let stock = self.stock()?;
@@ -101,7 +106,7 @@ impl Ramet {
             stock: kernel.is_none(),
             kernel: kernel.map_or_else(|| self.store_as(name("kernel"), open), Ok)?,
             initrd: Some(self.store_as(name("initrd"), initramfs)?),
-            cmdline: COMMAND_LINE.into(),
+            cmdline: [COMMAND_LINE, if is_native { "" } else { EMULATED_COMMAND_LINE }].concat(),
         })
     }
 
