@@ -12,7 +12,7 @@ use simple_dns::{
 
 use crate::GATEWAY;
 use crate::gate::Gate;
-use crate::policy::is_label;
+use crate::rule::is_label;
 
 /// This many fit in 512 bytes beside the longest name, so no client needs TCP for them.
 const MAX_ADDRESSES: usize = 15;

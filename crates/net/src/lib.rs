@@ -10,6 +10,7 @@ mod gate;
 mod link;
 mod names;
 mod policy;
+mod rule;
 mod stack;
 mod tcp;
 mod udp;
@@ -18,7 +19,8 @@ mod upstream;
 use std::net::Ipv4Addr;
 
 pub use dns::parse_resolvers;
-pub use policy::{Denial, Destination, ParseRuleError, Policy, Rule};
+pub use policy::{Denial, Destination, Policy};
+pub use rule::{ParseRuleError, Rule};
 pub use stack::{Config, run};
 
 pub const GUEST_MAC: [u8; 6] = [0x02, 0x52, 0x41, 0x4d, 0x45, 0x54];

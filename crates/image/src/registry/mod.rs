@@ -1,4 +1,6 @@
-//! The OCI distribution protocol for one repository, with retries and resumed downloads.
+//! The OCI distribution protocol for one repository, with logins and retries.
+
+mod download;
 
 use std::io::{self, Read};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -8,6 +10,7 @@ use ureq::http::{Method, Request, Response, request};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, BodyReader, SendBody};
 
+use self::download::Download;
 use crate::oci::{self, ACCEPTED_TYPES, MANIFEST_TYPE};
 use crate::reference::{DOCKER_HUB, is_loopback};
 use crate::{Credentials, Descriptor, Digest, Error, Manifest, Reference, Result, auth};
@@ -96,17 +99,7 @@ impl Registry {
 
     /// A blob's content. Reading fails at the end, at the latest, if it does not match `blob`.
     pub fn blob(&self, blob: &Descriptor) -> Result<impl Read + Send + use<'_>> {
-        let mut download = Download {
-            registry: self,
-            url: self.url(&format!("blobs/{}", blob.digest)),
-            size: blob.size,
-            offset: 0,
-            furthest: 0,
-            failures: 0,
-            body: None,
-        };
-        download.body = Some(download.request()?);
-        Ok(blob.digest.verify(Some(blob.size), download))
+        Ok(blob.digest.verify(Some(blob.size), Download::start(self, blob)?))
     }
 
     pub fn has_blob(&self, digest: &Digest) -> Result<bool> {
@@ -165,7 +158,13 @@ impl Registry {
 
     /// Publishes `manifest` under the reference, once its blobs are there.
     pub fn push_manifest(&self, manifest: &Manifest) -> Result<Digest> {
-        let document = serde_json::json!({"schemaVersion": 2, "mediaType": MANIFEST_TYPE, "config": manifest.config, "layers": manifest.layers}).to_string();
+        let document = serde_json::json!({
+            "schemaVersion": 2,
+            "mediaType": MANIFEST_TYPE,
+            "config": manifest.config,
+            "layers": manifest.layers,
+        })
+        .to_string();
         self.call(
             Method::PUT,
             &self.url(&format!("manifests/{}", self.reference.version())),
@@ -269,63 +268,4 @@ fn retry<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
         std::thread::sleep(FIRST_RETRY * (1 << failures));
     }
     attempt()
-}
-
-/// A blob's bytes, asked for again from where a connection broke.
-struct Download<'a> {
-    registry: &'a Registry,
-    url: String,
-    size: u64,
-    offset: u64,
-    /// How far the last broken connection got, and how many in a row got no further.
-    furthest: u64,
-    failures: u32,
-    body: Option<BodyReader<'static>>,
-}
-
-impl Download<'_> {
-    fn request(&self) -> Result<BodyReader<'static>> {
-        let response = self.registry.call(Method::GET, &self.url, |request| {
-            let request = if self.offset > 0 {
-                request.header("Range", format!("bytes={}-", self.offset))
-            } else {
-                request
-            };
-            self.registry.agent.run(request.body(())?)
-        })?;
-        let repeated = if response.status() == 206 { 0 } else { self.offset };
-        let mut body = response.into_body().into_reader();
-        io::copy(&mut body.by_ref().take(repeated), &mut io::sink())?;
-        Ok(body)
-    }
-
-    fn cut_off(&self, error: &dyn std::error::Error) -> io::Error {
-        io::Error::other(format!(
-            "the download from {} was cut off after {} of {} bytes ({error}); try again",
-            self.registry.reference.registry, self.offset, self.size
-        ))
-    }
-}
-
-impl Read for Download<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        loop {
-            let body = self.body.take().map_or_else(|| self.request(), Ok);
-            let mut body = body.map_err(|error| self.cut_off(&error))?;
-            match body.read(buffer) {
-                Ok(count) => {
-                    self.offset += count as u64;
-                    self.body = Some(body);
-                    return Ok(count);
-                }
-                Err(error) => {
-                    self.failures = if self.offset > self.furthest { 0 } else { self.failures + 1 };
-                    self.furthest = self.offset;
-                    if self.failures > RETRIES {
-                        return Err(self.cut_off(&error));
-                    }
-                }
-            }
-        }
-    }
 }
