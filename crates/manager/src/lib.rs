@@ -19,6 +19,7 @@
 //! ```
 #![warn(missing_docs)]
 
+mod agent;
 mod boot;
 mod config;
 mod copy;
@@ -35,9 +36,11 @@ mod process;
 mod progress;
 mod ramet;
 mod share;
+mod snapshots;
 mod state;
 mod template;
 mod throwaway;
+mod vms;
 
 pub use config::{Config, HostKind};
 pub use cpu::{CpuLimits, CpuPolicy, CpuSet};

@@ -10,7 +10,7 @@ use crate::error::Context;
 use crate::image::failure;
 use crate::local::{Folder, Manifest, read_state};
 use crate::name::Id;
-use crate::{Error, ErrorKind, Name, Ramet, Result, SnapshotInfo};
+use crate::{Error, Name, Ramet, Result, SnapshotInfo};
 
 const STATE_TYPE: &str = "application/vnd.ramet.snapshot.state.v1";
 const LAYER_TYPE: &str = "application/vnd.ramet.snapshot.layer.v1+zstd";
@@ -83,12 +83,7 @@ impl Ramet {
     /// Makes a snapshot from one in a registry. Layers that an earlier pull brought are shared, not fetched.
     pub fn pull(&self, reference: &str, snapshot: &Name, replace: bool) -> Result<SnapshotInfo> {
         let registry = self.registry(reference.parse().map_err(failure)?)?;
-        if !replace && self.host().has_snapshot(snapshot.clone())? {
-            let message = format_args!(
-                "snapshot {snapshot} already exists; choose another name, or pass --replace"
-            );
-            return Err(Error::new(ErrorKind::Taken, message));
-        }
+        self.host().check_snapshot_name(snapshot.clone(), replace)?;
         let ramet_image::Manifest { config, layers } = registry.manifest().map_err(failure)?;
         if config.media_type != STATE_TYPE || config.size > MAX_STATE_BLOB {
             return Err(Error::invalid(format_args!(

@@ -107,7 +107,7 @@ calls! {
         inspect(name: Name) -> VmInfo;
         boots_stock_kernel(name: Name) -> bool;
         list_snapshots() -> Vec<SnapshotInfo>;
-        has_snapshot(name: Name) -> bool;
+        check_snapshot_name(name: Name, replace: bool) -> ();
         can_restore(name: Name) -> bool;
         inspect_snapshot(name: Name) -> SnapshotInfo;
         verify_snapshot(name: Name) -> ();

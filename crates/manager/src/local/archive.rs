@@ -16,13 +16,19 @@ const MAGIC: [u8; 8] = *b"RAMETARC";
 const VERSION: u32 = 1;
 const LEVEL: i32 = 1;
 
+/// A snapshot from elsewhere that this host can run, and whose pages are still to come.
+pub struct Import {
+    pub staging: Staging,
+    pub manifest: Manifest,
+    state: Sections,
+}
+
 impl Local {
     pub fn export(&self, name: Name, output: &mut dyn Write) -> Result<()> {
-        let (folder, state) = self.snapshots.open(&name)?;
-        let snapshot = Snapshot::new(&folder, state)?;
+        let snapshot = self.snapshot(&name)?;
         // The archive's checksums would vouch for whatever damage they covered.
         snapshot.verify(true)?;
-        let Snapshot { manifest: Manifest { pages, spec, .. }, state, .. } = snapshot;
+        let Snapshot { folder, manifest: Manifest { pages, spec, .. }, state, .. } = snapshot;
         let mut chains = vec![(pages.ram.open(&folder)?, spec.layout.pages())];
         if let Some(linux) = &spec.linux {
             chains.push((pages.disk.open(&folder)?, linux.disk_pages));
@@ -47,46 +53,37 @@ impl Local {
     }
 
     pub fn import(&self, name: Name, replace: bool, input: &mut dyn Read) -> Result<SnapshotInfo> {
-        if !replace && self.snapshots.contains(&name) {
-            return Err(self.snapshots.taken(&name));
-        }
+        self.check_snapshot_name(name.clone(), replace)?;
         let mut archive = BufReader::new(zstd::Decoder::new(input).cannot("read the archive")?);
-        let state = read_state(&mut archive).cannot("read the archive")?;
-        let manifest = Manifest::from_sections(&state)?;
-        manifest.check_runs_on(&self.facts()?.platform)?;
-
-        let (staging, spec) = (Staging::new(&self.config.home)?, &manifest.spec);
+        let import = self.begin_import(read_state(&mut archive).cannot("read the archive")?)?;
         let mut pages = Pages::default();
-        let mut stored_bytes =
-            pages.ram.add_changes(&staging.0, spec.layout.pages(), &mut archive)?;
-        if let Some(linux) = &spec.linux {
-            stored_bytes += pages.disk.add_changes(&staging.0, linux.disk_pages, &mut archive)?;
-        }
+        let stored_bytes =
+            pages.add_changes(&import.staging.0, &import.manifest.spec, &mut archive)?;
         // Reading to the end is what checks the checksum over every page.
         if archive.read(&mut [0]).cannot("read the archive")? != 0 {
             return Err(Error::invalid("the archive goes on after its last page"));
         }
-
-        self.publish_import(
-            staging,
-            state,
-            Manifest { pages, stored_bytes, ..manifest },
-            name,
-            replace,
-        )
+        self.finish_import(import, pages, stored_bytes, name, replace)
     }
 
-    /// `manifest` lists the layers that are in `staging`.
-    pub(super) fn publish_import(
+    pub(super) fn begin_import(&self, state: Sections) -> Result<Import> {
+        let manifest = Manifest::from_sections(&state)?;
+        manifest.check_runs_on(&self.facts()?.platform)?;
+        Ok(Import { staging: Staging::new(&self.config.home)?, state, manifest })
+    }
+
+    /// `pages` are the layers that have been put into its folder.
+    pub(super) fn finish_import(
         &self,
-        staging: Staging,
-        mut state: Sections,
-        manifest: Manifest,
+        Import { staging, mut state, manifest }: Import,
+        pages: Pages,
+        stored_bytes: u64,
         name: Name,
         replace: bool,
     ) -> Result<SnapshotInfo> {
         // With the id that it claims, it could pass for the origin of a running VM.
-        let mut manifest = Manifest { id: Id::random(), parent: None, ..manifest };
+        let mut manifest =
+            Manifest { id: Id::random(), parent: None, pages, stored_bytes, ..manifest };
         // Merging would let its guest time what other VMs hold.
         manifest.spec.layout.unmerge();
         manifest.plan(&staging.0, COPY_BUDGET)?;

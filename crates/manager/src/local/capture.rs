@@ -30,8 +30,8 @@ pub struct Captured {
 }
 
 impl Captured {
-    pub fn snapshot(&self) -> Result<Snapshot<'_>> {
-        Snapshot::new(&self.staging.0, self.state.clone())
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        Snapshot::new(self.staging.0.reopen().cannot("open the capture")?, self.state.clone())
     }
 
     /// From now on the VM's snapshots are differences from this one.
@@ -41,7 +41,7 @@ impl Captured {
         // Clones will boot from these layers after a power cut.
         self.staging.0.sync_files(pages.disk.file_names()).cannot("sync the disk's layers")?;
         let ancestor = Ancestor { id: *id, name: parent.clone() };
-        vm.record_mut().parent = Some((ancestor, pages.clone()));
+        vm.record.parent = Some((ancestor, pages.clone()));
         vm.enter(vm.record.state)?;
         vm.prune()
     }
@@ -51,15 +51,13 @@ impl Local {
     pub fn save(&self, vm: Name, name: Name, replace: bool) -> Result<SnapshotInfo> {
         let mut vm = self.lock(&vm)?;
         vm.permit(Action::Capture)?;
-        if !replace && self.snapshots.contains(&name) {
-            return Err(self.snapshots.taken(&name));
-        }
+        self.check_snapshot_name(name.clone(), replace)?;
         let captured = self.capture(&mut vm, COPY_BUDGET, false)?;
         // The first restore tries again, and says why if it fails too.
         _ = captured.snapshot()?.flatten();
         captured.become_parent_of(&mut vm)?;
         self.snapshots.publish(&captured.staging, &name, replace)?;
-        vm.record_mut().parent.iter_mut().for_each(|(parent, _)| parent.name = Some(name.clone()));
+        vm.record.parent.iter_mut().for_each(|(parent, _)| parent.name = Some(name.clone()));
         vm.enter(vm.record.state)?;
         drop(vm);
         self.inspect_snapshot(name)
@@ -107,11 +105,7 @@ impl Local {
 
         let mut stream = BufReader::with_capacity(64 << 10, scratch.file());
         stream.rewind().cannot("read the scratch file")?;
-        let mut stored_bytes =
-            pages.ram.add_changes(&staging.0, record.spec.layout.pages(), &mut stream)?;
-        if let Some(linux) = &record.spec.linux {
-            stored_bytes += pages.disk.add_changes(&staging.0, linux.disk_pages, &mut stream)?;
-        }
+        let stored_bytes = pages.add_changes(&staging.0, &record.spec, stream)?;
         failpoint("layers-written");
 
         let mut manifest = Manifest {

@@ -1,4 +1,4 @@
-//! What this host can do.
+//! What this host's KVM offers.
 
 use std::fs::File;
 use std::io::{ErrorKind, Write};
@@ -9,10 +9,10 @@ use ramet_snapshot::{Section, Sections};
 use serde::{Deserialize, Serialize};
 
 use super::Local;
-use super::cgroup::Parent;
+
 use super::store::Folder;
 use crate::error::Context;
-use crate::{Check, Error, Result};
+use crate::{Error, Result};
 
 const FILE: &str = "facts";
 const USE_EMULATION: &str = "to try Ramet here, run `ramet host use emulated`";
@@ -63,43 +63,6 @@ impl Local {
         };
         store().cannot(format_args!("write to {}", self.config.home.display()))?;
         Ok(facts)
-    }
-
-    pub fn doctor(&self) -> Result<Vec<Check>> {
-        let paging = |facts: &Facts| {
-            if facts.two_level_paging { "two-level paging" } else { "shadow paging" }
-        };
-        let cgroup = Parent::find(&self.config).map_err(|why| format!("VMs run uncapped: {why}"));
-        let cpuset = cgroup
-            .as_ref()
-            .map_err(|_| Error::failed("needs a cgroup"))
-            .and_then(Parent::placement);
-        let folder =
-            |parent: &Parent| parent.folders().next().map(|path| path.display().to_string());
-        Ok(vec![
-            Check::new(
-                "kvm",
-                open_kvm()
-                    .and_then(|_| self.facts())
-                    .map(|facts| format!("/dev/kvm works, with {}", paging(facts))),
-            ),
-            Check::new(
-                "linux guests",
-                check_linux_guests().map(|()| "the CPU has hardware virtualization"),
-            ),
-            Check::new(
-                "cpu limits",
-                cgroup
-                    .as_ref()
-                    .map(|parent| format!("under {}", folder(parent).unwrap_or_default())),
-            ),
-            Check::new("confinement", ramet_vmm::process::check_confinement()),
-            Check::new("cpu placement", cpuset.map(|cpus| format!("on CPUs {cpus}"))),
-            Check::new(
-                "ondemand",
-                ramet_memory::check_userfaultfd().map(|()| "userfaultfd is permitted"),
-            ),
-        ])
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::Local;
 use super::cgroup::{Leaf, Parent};
-use super::store::{Folder, Snapshot, Spec, names_in};
+use super::store::{Folder, Spec, names_in};
 use super::vm::{Seen, Vm, open_folder};
 use crate::error::{Context, found};
 use crate::state::Recovery;
@@ -105,8 +105,7 @@ impl Local {
     fn sweep_blobs(&self, mut specs: Vec<Spec>, sweep: &mut Sweep) -> Result<()> {
         for name in self.snapshots.names()? {
             // A snapshot that cannot be read may need any of them.
-            let Ok((folder, state)) = self.snapshots.open(&name) else { return Ok(()) };
-            let Ok(snapshot) = Snapshot::new(&folder, state) else { return Ok(()) };
+            let Ok(snapshot) = self.snapshot(&name) else { return Ok(()) };
             specs.push(snapshot.manifest.spec);
         }
         let named =

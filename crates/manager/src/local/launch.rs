@@ -12,12 +12,12 @@ use ramet_vmm::api::{
 use rustix::fs::OFlags;
 
 use super::store::Folder;
-use super::vm::{LOG, OVERLAY, Record, SOCKET, STATUS, Seen, Vm};
+use super::vm::{LOG, OVERLAY, SOCKET, STATUS, Seen, Vm};
 use super::{Local, failpoint, spawn};
 use crate::error::Context;
 use crate::info::micros;
 use crate::name::{Id, random_bytes};
-use crate::{CpuLimits, CpuPolicy, Error, Name, Result, State};
+use crate::{CpuPolicy, Error, Name, Result, State};
 
 /// Copying 64 GiB from a slow disk takes minutes.
 const LOAD_PATIENCE: Duration = Duration::from_secs(1800);
@@ -108,16 +108,6 @@ impl Local {
         Ok(Loading(Launching { lifeline, vm, policy, booting, same_identity, watch }))
     }
 
-    /// Whether the host can grant what the record asks for. With no cgroup, that is only the default.
-    pub(super) fn check_grants(&self, record: &Record) -> Result<()> {
-        let (cpu, fence) = (&record.grants.cpu, self.config.cpu_fence.as_ref());
-        match &record.cgroup {
-            Ok(leaf) => leaf.admit(cpu.cpus.as_ref(), fence).map(drop),
-            Err(_) if *cpu == CpuLimits::default() && fence.is_none() => Ok(()),
-            Err(why) => Err(why).cannot("apply the CPU limits"),
-        }
-    }
-
     fn describe(&self, vm: &Vm, start: Start, source: &Folder) -> Result<Launch> {
         let (record, folder) = (&vm.record, &vm.folder);
         let disk = record.spec.linux.as_ref().map(|linux| {
@@ -166,7 +156,7 @@ impl Loading {
         };
         let Built { timings: inside, landlock } =
             this.vm.vmm().answer(&this.lifeline, LOAD_PATIENCE)?;
-        this.vm.record_mut().landlock = landlock;
+        this.vm.record.landlock = landlock;
         this.watch.lap("load");
         inside.iter().for_each(|(phase, took)| this.watch.part(&format!("load.{phase}"), *took));
         failpoint("loaded");
@@ -180,7 +170,7 @@ impl Loading {
 impl Armed {
     pub fn resume(self) -> Result<Resumed> {
         let Self(mut this, wiring) = self;
-        let generation = next_generation(this.vm.seen_mut(), this.booting, this.same_identity);
+        let generation = next_generation(&mut this.vm, this.booting, this.same_identity);
         let begin = Request::Begin(Box::new(wiring), generation);
         this.vm.vmm().send(&this.lifeline, &begin)?;
         failpoint("resumed");
@@ -195,7 +185,7 @@ impl Resumed {
         let confirmed = this.vm.vmm().answer::<()>(&this.lifeline, LOAD_PATIENCE);
         confirmed.map_err(|error| with_console(error, &this.vm))?;
         this.watch.lap("resume");
-        let record = this.vm.record_mut();
+        let record = &mut this.vm.record;
         (record.timings, record.reason) = (this.watch.finish(), None);
         // The record comes last, so that one that says "running" is never of a VMM about to end.
         if !this.vm.record.throwaway {

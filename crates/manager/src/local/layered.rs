@@ -5,20 +5,20 @@ use std::io::{BufReader, BufWriter, Read, Write};
 use ramet_snapshot::stream::PageWriter;
 
 use super::Local;
-use super::archive::{read_state, write_state};
-use super::store::{Layers, Manifest, Pages, Snapshot, Staging};
+use super::archive::{Import, read_state, write_state};
+use super::store::{Layers, Pages};
 use crate::error::Context;
 use crate::name::Id;
 use crate::{Error, Name, Result, SnapshotInfo};
 
 impl Local {
     pub fn export_state(&self, name: Name, output: &mut dyn Write) -> Result<()> {
-        write_state(&self.snapshots.open(&name)?.1, output).cannot(format_args!("export {name}"))
+        write_state(&self.snapshot(&name)?.state, output).cannot(format_args!("export {name}"))
     }
 
     /// Writes one layer as a page stream.
     pub fn export_layer(&self, name: Name, layer: Id, output: &mut dyn Write) -> Result<()> {
-        let chain = Layers(vec![layer]).open(&self.snapshots.open(&name)?.0)?;
+        let chain = Layers(vec![layer]).open(&self.snapshot(&name)?.folder)?;
         let mut output = BufWriter::new(output);
         let mut write = || -> ramet_snapshot::Result<()> {
             // A digest would vouch for whatever damage it covered.
@@ -35,10 +35,7 @@ impl Local {
     pub fn find_layers(&self, layers: Vec<Id>) -> Result<Vec<Option<Name>>> {
         let mut holders = vec![None; layers.len()];
         for name in self.snapshots.names()? {
-            let pages = self
-                .snapshots
-                .open(&name)
-                .and_then(|(folder, state)| Ok(Snapshot::new(&folder, state)?.manifest.pages));
+            let pages = self.snapshot(&name).map(|snapshot| snapshot.manifest.pages);
             let Ok(Pages { ram, disk }) = pages else { continue };
             for (layer, holder) in layers.iter().zip(&mut holders) {
                 if ram.0.contains(layer) || disk.0.contains(layer) {
@@ -61,10 +58,9 @@ impl Local {
         input: &mut dyn Read,
     ) -> Result<SnapshotInfo> {
         let mut input = BufReader::new(input);
-        let state = read_state(&mut input).cannot("read the snapshot's state")?;
-        let manifest = Manifest::from_sections(&state)?;
-        manifest.check_runs_on(&self.facts()?.platform)?;
-        let (staging, spec) = (Staging::new(&self.config.home)?, &manifest.spec);
+        let import =
+            self.begin_import(read_state(&mut input).cannot("read the snapshot's state")?)?;
+        let (Import { staging, manifest, .. }, spec) = (&import, &import.manifest.spec);
         let (mut pages, mut stored_bytes) = (Pages::default(), 0);
         for (index, (id, holder)) in layers.into_iter().enumerate() {
             let (chain, size) = match &spec.linux {
@@ -74,7 +70,7 @@ impl Local {
                 _ => (&mut pages.ram, spec.layout.pages()),
             };
             if let Some(holder) = holder {
-                Layers(vec![id]).link(&self.snapshots.open(&holder)?.0, &staging.0)?;
+                Layers(vec![id]).link(&self.snapshot(&holder)?.folder, &staging.0)?;
                 chain.0.push(id);
                 continue;
             }
@@ -84,12 +80,6 @@ impl Local {
                 return Err(Error::invalid("a layer of the snapshot goes on after its last page"));
             }
         }
-        self.publish_import(
-            staging,
-            state,
-            Manifest { pages, stored_bytes, ..manifest },
-            name,
-            replace,
-        )
+        self.finish_import(import, pages, stored_bytes, name, replace)
     }
 }

@@ -11,7 +11,7 @@ use ramet_vmm::machine::Stop;
 use super::cgroup::Leaf;
 use super::launch::Stopwatch;
 use super::vm::{LOG, PATIENCE, Process, Seen, Vm, Vmm, open_folder};
-use super::{Local, fork};
+use super::{Local, child};
 use crate::error::{Context, found};
 use crate::host::Target;
 use crate::state::Action;
@@ -96,7 +96,7 @@ impl Local {
         let keep = process.as_ref().map(AsRawFd::as_raw_fd);
         #[expect(unsafe_code, reason = "forks the janitor")]
         // SAFETY: waiting, and removing a cgroup, take no lock.
-        unsafe { fork::janitor(keep, || _ = tidy()) }.or_else(|_| tidy())?;
+        unsafe { child::janitor(keep, || _ = tidy()) }.or_else(|_| tidy())?;
         Ok(stop)
     }
 

@@ -1,19 +1,25 @@
 //! The VMs of this machine. The emulated host runs this same code inside itself.
 
 mod archive;
+mod blobs;
 mod boot;
 mod capture;
 mod cgroup;
+mod child;
+mod clone;
+mod disks;
+mod doctor;
 mod facts;
 mod failpoint;
-mod fork;
 mod gc;
+mod grants;
 mod launch;
 mod layered;
 mod lifecycle;
 mod network;
 mod restore;
 mod rewind;
+mod source;
 pub mod spawn;
 mod store;
 mod survey;
@@ -25,14 +31,14 @@ use std::sync::OnceLock;
 
 pub use archive::read_state;
 pub use boot::NewVm;
+pub use clone::FirstRequest;
 pub use facts::{check_linux_guests, has_hardware_virtualization};
 pub use network::packet_pair;
-pub use restore::FirstRequest;
 pub use store::{BootFiles, DISK_SIZES, Folder, Linux, Manifest, Spec, Staging, names_in};
 
 use self::facts::{Facts, open_kvm};
 use self::failpoint::failpoint;
-use self::store::Shelf;
+use self::store::{Shelf, Snapshot};
 use self::vm::Vm;
 use crate::error::Context;
 use crate::{Config, Name, Result};
@@ -52,6 +58,11 @@ impl Local {
         let (snapshots, disks) =
             (Shelf::new(&config.home, "snapshot"), Shelf::new(&config.home, "disk"));
         Self { config, snapshots, disks, facts: OnceLock::new(), shortcuts: Default::default() }
+    }
+
+    fn snapshot(&self, name: &Name) -> Result<Snapshot> {
+        let (folder, state) = self.snapshots.open(name)?;
+        Snapshot::new(folder, state)
     }
 
     fn lock(&self, name: &Name) -> Result<Vm> {

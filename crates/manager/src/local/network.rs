@@ -44,15 +44,15 @@ impl Local {
             let why = format_args!("VM {name} is {state}; hibernate it to change its network");
             return Err(Error::new(ErrorKind::WrongState, why));
         }
-        vm.record_mut().grants.network = policy;
-        self.regrant(vm.record_mut(), Default::default())?;
+        vm.record.grants.network = policy;
+        self.regrant(&mut vm.record, Default::default())?;
         vm.enter(state)?;
         vm.sync_if_lasting([])
     }
 
     pub fn record_ports(&self, name: Name, ports: Vec<Port>) -> Result<()> {
         let mut vm = self.lock(&name)?;
-        vm.record_mut().ports = ports;
+        vm.record.ports = ports;
         vm.enter(vm.record.state)
     }
 }

@@ -12,7 +12,7 @@ use ramet_memory::RestoreMode;
 use ramet_vmm::api::Request;
 
 use super::launch::{Stopwatch, next_generation};
-use super::restore::Source;
+use super::source::Source;
 use super::store::Edition;
 use super::vm::{PATIENCE, Record, Seen, Vm};
 use super::{Local, failpoint};
@@ -85,9 +85,9 @@ impl Local {
             vm.enter(State::Restoring)?;
         }
         let connection = vm.vmm().watch()?;
-        go_back(vm.seen_mut(), &connection, watch, |_| {})?;
-        source.stamp(vm.record_mut());
-        vm.record_mut().restore.iter_mut().for_each(|info| info.rewound = true);
+        go_back(&mut vm, &connection, watch, |_| {})?;
+        source.stamp(&mut vm.record);
+        vm.record.restore.iter_mut().for_each(|info| info.rewound = true);
         vm.enter(State::Running)?;
         if captured_since {
             vm.prune()?;
@@ -118,10 +118,7 @@ impl Local {
             return None;
         }
         // Only the generation changes, so the record is written while the VMM works.
-        let mut written = false;
-        go_back(vm, connection, watch, |record| written = record.write(record_file).is_ok())
-            .ok()?;
-        written.then_some(())?;
+        go_back(vm, connection, watch, |record| record.write(record_file)).ok()?.ok()?;
         vm.folder.unlock();
         info.generation_id = vm.record.generation.to_string();
         info.timings_us = vm.record.timings.iter().cloned().collect();
@@ -132,20 +129,20 @@ impl Local {
 }
 
 /// The VMM does all of it or dies, and stays armed throughout.
-fn go_back(
+fn go_back<T>(
     vm: &mut Seen,
     connection: &UnixStream,
     mut watch: Stopwatch,
-    meanwhile: impl FnOnce(&mut Record),
-) -> Result<()> {
+    meanwhile: impl FnOnce(&mut Record) -> T,
+) -> Result<T> {
     watch.lap("open");
     let generation = next_generation(vm, false, false);
     let patience = generation.patience + PATIENCE;
     vm.vmm().send(connection, &Request::Rewind(generation))?;
-    meanwhile(&mut vm.record);
+    let done = meanwhile(&mut vm.record);
     vm.vmm().answer::<()>(connection, patience)?;
     failpoint("rewound");
     watch.lap("rewind");
     vm.record.timings = watch.finish();
-    Ok(())
+    Ok(done)
 }

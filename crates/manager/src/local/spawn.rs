@@ -17,7 +17,7 @@ use ramet_protocol::poll::{Interest, Poll};
 use ramet_vmm::api::{Fd, link};
 
 use super::cgroup::Entrance;
-use super::fork;
+use super::child;
 use super::store::Folder;
 use crate::error::Context;
 use crate::{Config, Error, Result};
@@ -57,7 +57,7 @@ pub fn spawn(config: &Config, entrance: Entrance, booting: bool) -> Result<UnixS
 unsafe fn carry_out((entrance, lifeline): &Order) -> io::Result<()> {
     let lifeline = OwnedFd::from(lifeline.file().try_clone()?).into();
     // SAFETY: the caller has only one thread.
-    unsafe { fork::vmm(entrance, lifeline) }
+    unsafe { child::vmm(entrance, lifeline) }
 }
 
 fn place(order: &Order, socket: &UnixStream) -> io::Result<()> {

@@ -1,7 +1,7 @@
 //! Listing and inspecting VMs and snapshots.
 
 use super::Local;
-use super::store::{Snapshot, names_in};
+use super::store::names_in;
 use super::vm::Seen;
 use crate::error::Context;
 use crate::info::micros;
@@ -28,26 +28,24 @@ impl Local {
         still_there(names.map(|name| self.inspect_snapshot(name)))
     }
 
-    pub fn has_snapshot(&self, name: Name) -> Result<bool> {
-        Ok(self.snapshots.contains(&name))
+    /// Refuses early what publishing would refuse at the end.
+    pub fn check_snapshot_name(&self, name: Name, replace: bool) -> Result<()> {
+        let is_taken = !replace && self.snapshots.contains(&name);
+        if is_taken { Err(self.snapshots.taken(&name)) } else { Ok(()) }
     }
 
     /// False too for a snapshot that is damaged, or that this host's CPU cannot run any more.
     pub fn can_restore(&self, name: Name) -> Result<bool> {
-        let Ok((folder, state)) = self.snapshots.open(&name) else { return Ok(false) };
-        let here = &self.facts()?.platform;
-        Ok(Snapshot::new(&folder, state)
-            .is_ok_and(|snapshot| snapshot.manifest.check_runs_on(here).is_ok()))
+        let Ok(snapshot) = self.snapshot(&name) else { return Ok(false) };
+        Ok(snapshot.manifest.check_runs_on(&self.facts()?.platform).is_ok())
     }
 
     pub fn inspect_snapshot(&self, name: Name) -> Result<SnapshotInfo> {
-        let (folder, state) = self.snapshots.open(&name)?;
-        Ok(Snapshot::new(&folder, state)?.info(&name))
+        Ok(self.snapshot(&name)?.info(&name))
     }
 
     pub fn verify_snapshot(&self, name: Name) -> Result<()> {
-        let (folder, state) = self.snapshots.open(&name)?;
-        Snapshot::new(&folder, state)?.verify(true)
+        self.snapshot(&name)?.verify(true)
     }
 
     pub fn remove_snapshot(&self, name: Name) -> Result<()> {

@@ -1,7 +1,7 @@
 //! What has changed in RAM: capturing it, and undoing it.
 //!
 //! A running VM pays nothing for this until its first capture. The host's page tables already say
-//! which pages are the VM's own, device writes included.
+//! which pages are the VM's own, device writes included. Rewinds may get them from the hypervisor.
 #![expect(unsafe_code, reason = "reads RAM in place while the guest is stopped")]
 
 use std::io::Write;

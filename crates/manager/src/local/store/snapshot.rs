@@ -1,5 +1,6 @@
 //! A snapshot: a manifest with the machine's state, and layers of RAM and disk.
 
+use std::io::Read;
 use std::time::SystemTime;
 
 use ramet_hypervisor::Platform;
@@ -67,6 +68,13 @@ impl Pages {
         self.ram.file_names().chain(self.disk.file_names())
     }
 
+    /// Adds a layer to each, from a page stream of RAM and then one of the disk. Returns their size.
+    pub fn add_changes(&mut self, to: &Folder, spec: &Spec, mut stream: impl Read) -> Result<u64> {
+        let ram = self.ram.add_changes(to, spec.layout.pages(), &mut stream)?;
+        let disk = |linux: &Linux| self.disk.add_changes(to, linux.disk_pages, stream);
+        Ok(ram + spec.linux.as_ref().map_or(Ok(0), disk)?)
+    }
+
     pub fn link(&self, from: &Folder, to: &Folder) -> Result<()> {
         self.ram.link(from, to).and_then(|()| self.disk.link(from, to))
     }
@@ -128,18 +136,18 @@ impl Manifest {
     }
 }
 
-/// A snapshot in a folder that someone keeps in place.
+/// An open snapshot. Its files stay for as long as it is held, even if it is removed.
 #[derive(Debug)]
-pub struct Snapshot<'a> {
-    pub folder: &'a Folder,
+pub struct Snapshot {
+    pub folder: Folder,
     pub manifest: Manifest,
     pub state: Sections,
     /// Whether the folder is to outlast this command.
     pub lasting: bool,
 }
 
-impl<'a> Snapshot<'a> {
-    pub fn new(folder: &'a Folder, state: Sections) -> Result<Self> {
+impl Snapshot {
+    pub fn new(folder: Folder, state: Sections) -> Result<Self> {
         Ok(Self { folder, manifest: Manifest::from_sections(&state)?, state, lasting: true })
     }
 
@@ -150,10 +158,10 @@ impl<'a> Snapshot<'a> {
     /// RAM as few enough runs to map.
     pub fn mappable_ram(&self) -> Result<Vec<LayerFile>> {
         if !self.manifest.flatten {
-            return self.manifest.pages.ram.hand_over(self.folder);
+            return self.manifest.pages.ram.hand_over(&self.folder);
         }
         self.flatten()?;
-        Ok(vec![layers::hand_over(self.folder, &self.flat_name())?])
+        Ok(vec![layers::hand_over(&self.folder, &self.flat_name())?])
     }
 
     /// Where clones keep what they learn of the pages that they touch. Like the flattened file, it
@@ -167,16 +175,16 @@ impl<'a> Snapshot<'a> {
     /// Makes sure of the one file that stands for all of RAM's layers. It is only a cache.
     pub fn flatten(&self) -> Result<()> {
         let name = self.flat_name();
-        if !self.manifest.flatten || layers::open_layer(self.folder, &name).is_ok() {
+        if !self.manifest.flatten || layers::open_layer(&self.folder, &name).is_ok() {
             return Ok(());
         }
         // Clones that start together build it once between them.
         let turn = self.folder.read_only(MANIFEST).and_then(|file| file.lock().map(|()| file));
         let _turn = turn.cannot("lock the snapshot")?;
-        if layers::open_layer(self.folder, &name).is_ok() {
+        if layers::open_layer(&self.folder, &name).is_ok() {
             return Ok(());
         }
-        let chain = self.manifest.pages.ram.open(self.folder)?;
+        let chain = self.manifest.pages.ram.open(&self.folder)?;
         let build = || -> ramet_snapshot::Result<()> {
             let pages = self.manifest.spec.layout.pages();
             let mut writer = LayerWriter::new(self.folder.scratch()?, pages, Placement::InPlace);
@@ -195,7 +203,7 @@ impl<'a> Snapshot<'a> {
     pub fn verify(&self, thorough: bool) -> Result<()> {
         let flat = self.folder.read_only(&self.flat_name()).is_ok().then(|| self.flat_name());
         for name in self.manifest.pages.file_names().chain(flat.filter(|_| thorough)) {
-            let layer = layers::open_layer(self.folder, &name)?;
+            let layer = layers::open_layer(&self.folder, &name)?;
             if thorough {
                 layer.verify().cannot("trust a layer")?;
             }

@@ -1,6 +1,7 @@
 //! One VM's folder, and its lock. Taking the lock also puts right what the last holder left undone.
 
 mod record;
+mod seen;
 mod vmm;
 
 use std::path::Path;
@@ -9,15 +10,16 @@ use std::time::Duration;
 use ramet_vmm::api::Request;
 pub use record::{Ancestor, Record};
 use rustix::fs::OFlags;
+pub use seen::Seen;
 pub use vmm::{Process, Vmm};
 
 use super::cgroup::Leaf;
 use super::failpoint;
 use super::store::{Folder, MANIFEST};
 use crate::error::{Context, found};
-use crate::info::timestamp;
-use crate::state::{Action, Recovery};
-use crate::{Error, ErrorKind, Name, Result, State, VmInfo};
+
+use crate::state::Recovery;
+use crate::{Error, ErrorKind, Name, Result, State};
 
 const RECORD: &str = "record";
 pub const STATUS: &str = "status";
@@ -27,96 +29,9 @@ pub const OVERLAY: &str = "disk";
 /// For requests that wait for the guest to freeze, and no more.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
-/// A VM as it was at one moment. Nothing stops it from changing.
-#[derive(Debug)]
-pub struct Seen {
-    pub name: Name,
-    pub folder: Folder,
-    pub record: Record,
-}
-
 /// A VM whose lock we hold. If it is dropped in a passing state, it is recovered at once.
 #[derive(Debug)]
 pub struct Vm(Seen);
-
-impl Seen {
-    /// Does not wait for a command that is working on the VM.
-    pub fn look(home: &Path, name: &Name) -> Result<Self> {
-        let folder = open_folder(home, name)?;
-        let record = read_record(&folder)?;
-        let lives = Vmm(&folder).pid()?.is_some();
-        let sound = record.as_ref().is_some_and(|r| r.state.recovery(r.throwaway, lives).is_none());
-        if sound || !folder.try_lock().cannot("lock a VM")? {
-            return Ok(Self {
-                name: name.clone(),
-                folder,
-                record: record.ok_or_else(|| missing(name))?,
-            });
-        }
-        Vm::recovered(name, folder)?;
-        Self::peek(home, name)?.ok_or_else(|| missing(name))
-    }
-
-    /// As it is stored, with nothing put right.
-    pub fn peek(home: &Path, name: &Name) -> Result<Option<Self>> {
-        let Some(folder) = found(Folder::open(path_of(home, name))).cannot("open a VM")? else {
-            return Ok(None);
-        };
-        Ok(read_record(&folder)?.map(|record| Self { name: name.clone(), folder, record }))
-    }
-
-    pub fn vmm(&self) -> Vmm<'_> {
-        Vmm(&self.folder)
-    }
-
-    pub fn permit(&self, action: Action) -> Result<()> {
-        let Record { state, reason, api, .. } = &self.record;
-        let because = reason.as_ref().map(|reason| format!(" ({reason})")).unwrap_or_default();
-        state.permit(action, &self.name).map_err(|error| error.with(because))?;
-        if state.is_live() && *api != ramet_vmm::api::VERSION && action != Action::Stop {
-            let advice = "use that version on it, or stop and start it";
-            return Err(Error::failed(format_args!(
-                "another version of Ramet runs {}; {advice}",
-                self.name
-            )));
-        }
-        Ok(())
-    }
-
-    pub fn info(&self) -> Result<VmInfo> {
-        let Record { spec, cgroup, state, .. } = &self.record;
-        let (pid, live) = (self.vmm().pid()?, state.is_live());
-        let snapshot = self.record.origin.as_ref().and_then(|origin| origin.name.clone());
-        let confinement = live.then(|| ramet_vmm::process::measures(self.record.landlock));
-        Ok(VmInfo {
-            name: self.name.clone(),
-            state: *state,
-            reason: self.record.reason.clone(),
-            pid: pid.map(|pid| pid.as_raw_nonzero().get().cast_unsigned()),
-            created: timestamp(self.record.created),
-            image: spec.image(),
-            snapshot: snapshot.filter(|name| !name.is_internal()),
-            cpus: spec.vcpus,
-            memory_bytes: spec.layout.bytes(),
-            max_memory_bytes: spec.layout.capacity,
-            disk_bytes: spec
-                .linux
-                .as_ref()
-                .map_or(0, |linux| linux.disk_pages * ramet_snapshot::PAGE),
-            generation_id: self.record.generation.to_string(),
-            cgroup: cgroup.as_ref().ok().filter(|_| live).map(Leaf::cpu_folder),
-            uncapped: cgroup.as_ref().err().cloned(),
-            cpu: self.record.grants.cpu.policy(spec.vcpus)?,
-            network: self.record.grants.network.clone(),
-            requested_ports: self.record.grants.ports.clone(),
-            ports: if live { self.record.ports.clone() } else { Vec::new() },
-            confinement: confinement.unwrap_or_default(),
-            restore: self.record.restore.clone(),
-            timings_us: self.record.timings.iter().cloned().collect(),
-            usage: None,
-        })
-    }
-}
 
 impl Vm {
     pub fn lock(home: &Path, name: &Name) -> Result<Self> {
@@ -149,14 +64,6 @@ impl Vm {
                 ));
             }
         }
-    }
-
-    pub fn record_mut(&mut self) -> &mut Record {
-        &mut self.0.record
-    }
-
-    pub fn seen_mut(&mut self) -> &mut Seen {
-        &mut self.0
     }
 
     /// Gives up the lock, and keeps the folder open.
@@ -198,7 +105,7 @@ impl Vm {
         self.vmm().kill_and_wait()?;
         failpoint("vmm-killed");
         self.record.cgroup.iter().try_for_each(Leaf::remove)?;
-        let record = self.record_mut();
+        let record = &mut self.record;
         record.reason = reason;
         if state == State::Stopped {
             record.parent = None;
@@ -278,6 +185,12 @@ impl std::ops::Deref for Vm {
 
     fn deref(&self) -> &Seen {
         &self.0
+    }
+}
+
+impl std::ops::DerefMut for Vm {
+    fn deref_mut(&mut self) -> &mut Seen {
+        &mut self.0
     }
 }
 

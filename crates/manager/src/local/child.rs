@@ -1,4 +1,4 @@
-//! Forks that never `exec`: the VMM, and the janitor that tidies up after a throwaway VM.
+//! Child processes that never `exec`: the VMM, and the janitor that tidies up after a throwaway VM.
 #![expect(unsafe_code, reason = "forks, and strips the child of what it inherited")]
 
 use std::io::{self, Read, Write};
