@@ -2,6 +2,8 @@
 
 mod commands;
 mod flags;
+#[cfg(test)]
+mod manual;
 mod output;
 mod roles;
 mod session;

@@ -4,18 +4,7 @@
 //! in `PATH` or `RAMET_BINARY`.
 //!
 //! ```no_run
-//! use ramet_manager::{Clones, Config, Exec, Ramet, RestoreOptions};
-//!
-//! let ramet = Ramet::open(Config::load()?)?;
-//! let snapshot = ramet.template("builtin", &Default::default())?;
-//! let vm = ramet.clone_snapshot(&snapshot, Clones::Count(1), RestoreOptions::default())?.remove(0).name;
-//! for _episode in 0..100 {
-//!     let command = Exec { argv: vec!["mkdir".into(), "/only-once".into()], ..Default::default() };
-//!     ramet.exec(&vm, command)?.output()?.success()?;
-//!     ramet.restore(&vm, &snapshot, RestoreOptions::default())?;
-//! }
-//! ramet.remove(&vm, true)?;
-//! # Ok::<(), ramet_manager::Error>(())
+#![doc = include_str!("../../../examples/first_clone.rs")]
 //! ```
 #![warn(missing_docs)]
 

@@ -15,6 +15,12 @@ fn a_rewind_under_two_level_paging_is_exact() {
 }
 
 #[test]
+fn kvm_maps_the_pages_of_a_hint_before_the_guest_touches_them() {
+    let mapped: u64 = inside(include_str!("scripts/pre_fault.sh")).parse().unwrap();
+    assert!(mapped >= 500, "{mapped}");
+}
+
+#[test]
 fn on_cgroup_v2_root_gets_every_limit_and_the_quota_comes_after_loading() {
     assert_eq!(
         inside(include_str!("scripts/v2_root.sh")),

@@ -5,6 +5,7 @@ mod commands;
 mod common;
 mod copies;
 mod emulated_host;
+mod examples;
 mod hostile;
 mod identity;
 mod images;
@@ -21,6 +22,8 @@ mod terminal;
 use std::sync::LazyLock;
 
 use common::{Home, Vm};
+
+const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples");
 
 /// A snapshot of `builtin` with two vCPUs, room to grow, and `warm` in `/state`.
 fn warm() -> &'static str {

@@ -1,8 +1,4 @@
-//! `ramet serve`, through the real `e2b` package, and the examples. The SDK's side is in `sdk/`.
-
-#[expect(dead_code, reason = "its `main` would open the user's own home")]
-#[path = "../../../../examples/rewind_loop.rs"]
-mod rewind_loop;
+//! `ramet serve`, through the real `e2b` package. The SDK's side is in `sdk/`.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -12,11 +8,10 @@ use std::sync::{Mutex, MutexGuard};
 
 use serde_json::Value;
 
-use crate::common::{BINARY, Home, eventually, scratch, stdout};
-use crate::warm;
+use crate::common::{Home, eventually, scratch, stdout};
+use crate::{EXAMPLES, warm};
 
 const HERE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/linux/sdk");
-const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples");
 
 /// A home has one server at a time.
 fn turn() -> MutexGuard<'static, ()> {
@@ -174,18 +169,4 @@ fn the_code_sandbox_example_contains_each_snippet() {
     let server = Server::start(&turn, "");
     let said = stdout(server.python().arg(Path::new(EXAMPLES).join("code_sandbox.py")));
     assert_eq!(said, "ok: 42\nok: gone\nok: 42\nfailed (3): no such luck\ntimed out");
-}
-
-#[test]
-fn the_fan_out_example_runs_each_test_in_a_clean_clone() {
-    let (ramet, folder) = (Home::linux().command(""), Path::new(BINARY).parent().unwrap());
-    let mut script = Command::new(Path::new(EXAMPLES).join("fan_out.sh"));
-    script.envs(ramet.get_envs().filter_map(|(name, value)| Some((name, value?))));
-    script.env("PATH", format!("{}:{}", folder.display(), std::env::var("PATH").unwrap()));
-    assert_eq!(stdout(&mut script), "ok insert\nok delete\nok count\nok drop");
-}
-
-#[test]
-fn the_rewind_example_learns_the_rewarded_action() {
-    assert_eq!(rewind_loop::train(&Home::linux().api(), 6).unwrap(), "sort -u");
 }

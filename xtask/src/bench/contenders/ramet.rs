@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use ramet_manager::{Config, HostKind, RestoreOptions};
+use anyhow::{Context, Result, bail};
+use ramet_manager::{Clones, Config, HostKind, RestoreOptions, Session, Throwaway};
 use ramet_probe::Probe;
 use rustix::process::Signal;
 use serde_json::Value;
@@ -93,6 +93,13 @@ impl Ramet {
         Ok(guest)
     }
 
+    /// The same as [`Self::run`] in `mmap` mode, through the Rust API.
+    pub fn run_by_api(&self, snapshot: &str, question: Question) -> Result<Throwaway> {
+        let run = self.api.run(&snapshot.parse()?, Default::default(), Default::default(), true)?;
+        let Session::Console(console) = run.session else { bail!("{snapshot} is not bare") };
+        ask(Probe::new(console), question).map(|()| run.vm)
+    }
+
     pub fn remove_snapshot(&self, snapshot: &str) -> Result<()> {
         self.output(&["snapshot", "rm", snapshot]).map(drop)
     }
@@ -125,6 +132,11 @@ impl Ramet {
         command.envs(self.settings.clone());
         command
     }
+}
+
+fn ask(mut probe: Probe<UnixStream>, question: Question) -> Result<()> {
+    probe.send(question.command)?;
+    question.check(&probe.receive()?)
 }
 
 /// The binary that was given, or else a release build.
@@ -178,6 +190,14 @@ impl<'a> Vm<'a> {
 
     pub fn fork(&self) -> Result<Vm<'a>> {
         self.ramet.create(&["fork", &self.name])
+    }
+
+    /// Forks through the Rust API, and waits for the child's answer.
+    pub fn fork_by_api(&self, question: Question) -> Result<Vm<'a>> {
+        let (source, one) = (self.name.parse()?, Clones::Count(1));
+        let child = self.ramet.api.fork(&source, one, Default::default())?.remove(0);
+        let child = Vm { ramet: self.ramet, name: child.name.to_string() };
+        ask(child.console_by_api()?, question).map(|()| child)
     }
 
     pub fn inspect(&self) -> Result<Value> {

@@ -69,6 +69,7 @@ pub const ROWS: &[Row] = &[
             linux::private_memory,
         )
     },
+    timed("interfaces", "to first answer, by interface", 30, wide::interfaces),
     timed("shapes", "clone to first answer, by RAM and vCPUs", 30, wide::shapes),
     timed("patterns", "clone to work done, for other work", 10, wide::patterns),
     timed("cold", "clone to work done, from a cold page cache", 5, wide::cold),

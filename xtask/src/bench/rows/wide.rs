@@ -32,6 +32,19 @@ pub fn shapes(field: &Field, rounds: usize) -> Result<Vec<Line>> {
     race.run(rounds)
 }
 
+pub fn interfaces(field: &Field, rounds: usize) -> Result<Vec<Line>> {
+    let Some(ramet) = &field.ramet else { return Ok(Vec::new()) };
+    let (mut race, ping) = (field.race()?, Question::PING);
+    race.enter("run, command line", |_| time(|| ramet.run(BASE, Mode::Mmap, ping)));
+    race.enter("run, Rust API", |_| time(|| ramet.run_by_api(BASE, ping)));
+    race.enter("fork with 2 MiB changed, Rust API", |round| {
+        let source = ramet.clone_of(BASE)?;
+        source.console()?.ask(Question::work(round))?;
+        time(|| source.fork_by_api(ping))
+    });
+    race.run(rounds)
+}
+
 /// Peers take part here, since the patterns are the guest's own.
 pub fn patterns(field: &Field, rounds: usize) -> Result<Vec<Line>> {
     let work = |reads, writes| Question::of(Work { reads, writes, ..Work::default() });
