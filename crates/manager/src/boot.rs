@@ -15,9 +15,9 @@ use crate::{Config, Error, Grants, Guest, HostKind, Name, Progress, Ramet, Resul
 const MAX_BOOT_FILE: u64 = 1 << 30;
 
 /// A panic ends the VM, and so does a reboot. There is no PCI bus and no PIT. Hot-plugged memory
-/// comes online by itself, and virtio needs no bounce buffers.
+/// comes online by itself, and virtio needs no bounce buffers. Watchdogs take a busy host for a fault.
 const COMMAND_LINE: &str = "console=ttyS0 quiet panic=-1 reboot=t pci=off no_timer_check \
-    memhp_default_state=online swiotlb=noforce nowatchdog audit=0 cryptomgr.notests";
+    memhp_default_state=online swiotlb=noforce nowatchdog tsc=nowatchdog audit=0 cryptomgr.notests";
 
 /// QEMU 7.2 leaves garbage in the flags after `cmpxchg16b`, and a fault or an interrupt just then
 /// makes it stick. The kernel's allocator can do without the instruction.
