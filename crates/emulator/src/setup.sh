@@ -8,6 +8,8 @@ chmod 700 /store
 for device in /dev/kvm /dev/userfaultfd; do
     [ -c $device ] || { echo "the kernel offers no $device"; exit 1; }
 done
+# Every restore would print a line about an MSR, to a serial port.
+echo N > /sys/module/kvm/parameters/report_ignored_msrs
 cd /sys/fs/cgroup
 echo '+cpu +cpuset +memory +pids' > cgroup.subtree_control
 
