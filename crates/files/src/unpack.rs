@@ -55,7 +55,8 @@ impl<'a> Target<'a> {
         // An earlier copy from a guest may have planted it.
         if destination.is_symlink() {
             return Err(invalid(
-                "it is a symbolic link; remove it, or add a trailing / to copy into the folder it points to",
+                "it is a symbolic link; remove it, or add a trailing / to copy into the folder \
+                 it points to",
             ));
         }
         let names_folder =
@@ -159,7 +160,8 @@ impl<'a> Target<'a> {
                     }
                     _ => {
                         return Err(invalid(
-                            "the destination has something of another type by that name; remove it first",
+                            "the destination has something of another type by that name; remove \
+                             it first",
                         ));
                     }
                 }

@@ -15,18 +15,8 @@ pub type Parts = Vec<(PathBuf, Vec<u8>)>;
 
 pub fn gather(scratch: &Path, progress: &dyn Fn(&str)) -> Result<Parts> {
     let mut apt = Apt::new(scratch, progress);
-    let mut parts =
-        apt.cloud_kernel().and_then(|root| packaged_kernel(&root)).or_else(|packaged| {
-            progress("using this machine's own kernel");
-            let release = rustix::system::uname().release().to_string_lossy().into_owned();
-            kernel(Path::new("/"), &release).map_err(|own| {
-            Error::Missing(format!(
-                "cannot get a guest kernel from apt ({packaged}) or from this machine ({own}); let \
-                 apt reach a Debian mirror, or install this machine's kernel package and make \
-                 /boot/vmlinuz-{release} readable"
-            ))
-        })
-        })?;
+    let packaged = apt.cloud_kernel().and_then(|root| packaged_kernel(&root));
+    let mut parts = packaged.or_else(|why| own_kernel(&why, progress))?;
     let packaged = apt.busybox().and_then(|root| {
         busybox(&root.join("bin/busybox")).or_else(|_| busybox(&root.join("usr/bin/busybox")))
     });
@@ -49,6 +39,18 @@ fn packaged_kernel(root: &Path) -> Result<Parts> {
     let release = releases.flatten().flatten().next();
     let release = release.ok_or_else(|| Error::Missing("its package holds no modules".into()))?;
     kernel(root, &release.file_name().to_string_lossy())
+}
+
+fn own_kernel(packaged: &Error, progress: &dyn Fn(&str)) -> Result<Parts> {
+    progress("using this machine's own kernel");
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    kernel(Path::new("/"), &release).map_err(|own| {
+        Error::Missing(format!(
+            "cannot get a guest kernel from apt ({packaged}) or from this machine ({own}); let \
+             apt reach a Debian mirror, or install this machine's kernel package and make \
+             /boot/vmlinuz-{release} readable"
+        ))
+    })
 }
 
 fn kernel(root: &Path, release: &str) -> Result<Parts> {

@@ -15,7 +15,8 @@ pub enum Error {
     #[error("cannot reach the registry {registry}: {error}")]
     Unreachable { registry: String, error: Box<ureq::Error> },
     #[error(
-        "{registry} refused {login} for {repository}; check the name, or log in with `docker login {registry}` or `skopeo login --authfile ~/.docker/config.json {registry}`"
+        "{registry} refused {login} for {repository}; check the name, or log in with `docker \
+         login {registry}` or `skopeo login --authfile ~/.docker/config.json {registry}`"
     )]
     Refused { registry: String, repository: String, login: &'static str },
     #[error("{0} was not found; check the name and the tag")]

@@ -106,7 +106,8 @@ impl Image {
         }
         if name.is_some() {
             return Err(Error::Invalid(format!(
-                "{path:?} is neither an OCI layout nor a `docker save` archive, so it has no named images"
+                "{path:?} is neither an OCI layout nor a `docker save` archive, so it has no \
+                 named images"
             )));
         }
         let (digest, size) = local.fingerprint().map_err(unreadable)?;
@@ -130,7 +131,8 @@ impl Image {
                         && !kind.ends_with("container.image.v1+json")
                     {
                         return Err(Error::Invalid(format!(
-                            "this is not an image but a {kind:?}; for a snapshot, use `ramet snapshot pull`"
+                            "this is not an image but a {kind:?}; for a snapshot, use `ramet \
+                             snapshot pull`"
                         )));
                     }
                     let config = oci::read_document(origin.blob(&manifest.config)?)?;
@@ -158,7 +160,8 @@ impl Image {
         file.platform.check()?;
         if layers.len() != file.rootfs.diff_ids.len() || layers.len() > MAX_LAYERS {
             return Err(Error::Invalid(format!(
-                "the image has {} layers and its configuration lists {}; they must agree, and be at most {MAX_LAYERS}",
+                "the image has {} layers and its configuration lists {}; they must agree, and be \
+                 at most {MAX_LAYERS}",
                 layers.len(),
                 file.rootfs.diff_ids.len()
             )));

@@ -9,7 +9,10 @@ use serde::{Deserialize, Deserializer, Serialize};
 use crate::{Digest, Error, Result};
 
 pub const MANIFEST_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";
-pub(crate) const ACCEPTED_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
+pub(crate) const ACCEPTED_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
+    application/vnd.oci.image.manifest.v1+json, \
+    application/vnd.docker.distribution.manifest.list.v2+json, \
+    application/vnd.docker.distribution.manifest.v2+json";
 const MAX_DOCUMENT: u64 = 8 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -139,10 +142,15 @@ pub(crate) fn parse<T: DeserializeOwned>(what: &str, bytes: &[u8]) -> Result<T> 
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     fn chosen(platforms: &[(&str, &str, &str)]) -> Result<u64> {
-        let entry = |(size, (os, architecture, variant))| serde_json::json!({"digest": Digest::of(b""), "size": size, "platform": {"os": os, "architecture": architecture, "variant": variant}});
+        let entry = |(size, (os, architecture, variant))| {
+            let platform = json!({ "os": os, "architecture": architecture, "variant": variant });
+            json!({ "digest": Digest::of(b""), "size": size, "platform": platform })
+        };
         let entries: Vec<IndexEntry> =
             serde_json::from_value(platforms.iter().copied().enumerate().map(entry).collect())
                 .unwrap();

@@ -96,7 +96,8 @@ impl FromStr for Reference {
             || repository.contains(char::is_uppercase)
         {
             return Err(refuse(
-                "a repository has lower-case letters, digits, '.', '_', '-' and '/'; start a path with ./",
+                "a repository has lower-case letters, digits, '.', '_', '-' and '/'; start a \
+                 path with ./",
             ));
         }
         if tag.is_some_and(|tag| tag.len() > 128 || !is_word(tag)) {

@@ -2,9 +2,8 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddrV4};
-use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
@@ -22,33 +21,28 @@ pub(crate) struct Gate {
     names: HashMap<Ipv4Addr, Vec<String>>,
     /// One element for each name in `names`, oldest first.
     resolved: VecDeque<Ipv4Addr>,
-    /// Never sends. It is only asked which addresses are the host's.
-    probe: OwnedFd,
     log: Box<dyn Write>,
     log_bytes: usize,
     window: (Instant, u32),
 }
 
 impl Gate {
-    pub fn new(policy: Policy, log: Box<dyn Write>) -> io::Result<Self> {
-        let probe =
-            socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
-        Ok(Self {
+    pub fn new(policy: Policy, log: Box<dyn Write>) -> Self {
+        Self {
             policy,
             names: HashMap::new(),
             resolved: VecDeque::new(),
-            probe,
             log,
             log_bytes: 0,
             window: (Instant::now(), 0),
-        })
+        }
     }
 
     /// Where to connect for a guest that asked for `remote`, if it may.
     pub fn admit(&mut self, protocol: &str, remote: SocketAddrV4) -> Option<SocketAddrV4> {
         let target = on_host(remote);
         let names = self.names.get(target.ip()).map_or(&[][..], Vec::as_slice);
-        let verdict = self.policy.check(self.destination(*target.ip(), names), Some(target.port()));
+        let verdict = self.policy.check(destination(*target.ip(), names), Some(target.port()));
         verdict
             .map_err(|denial| self.deny(format_args!("{protocol} to {target}"), denial))
             .ok()
@@ -65,7 +59,7 @@ impl Gate {
     /// Whether the guest may learn that `name` is at `address`. If so, rules for the name now cover the address.
     pub fn admit_answer(&mut self, name: &str, address: Ipv4Addr) -> bool {
         let name = [name.to_owned()];
-        if let Err(denial) = self.policy.check(self.destination(address, &name), None) {
+        if let Err(denial) = self.policy.check(destination(address, &name), None) {
             self.deny(format_args!("the name {} at {address}", name[0]), denial);
             return false;
         }
@@ -84,14 +78,6 @@ impl Gate {
             }
         }
         true
-    }
-
-    fn destination<'a>(&self, address: Ipv4Addr, names: &'a [String]) -> Destination<'a> {
-        // The kernel accepts only a local address here. Unlike a trial `bind`, that holds under
-        // `ip_nonlocal_bind`, and unlike a list made at start, it follows changes.
-        let is_host =
-            sockopt::set_ip_multicast_if(&self.probe, &address) != Err(Errno::ADDRNOTAVAIL);
-        Destination { address, is_host, names }
     }
 
     pub fn deny(&mut self, what: impl Display, why: impl Display) {
@@ -116,12 +102,25 @@ impl Gate {
     }
 }
 
+fn destination(address: Ipv4Addr, names: &[String]) -> Destination<'_> {
+    Destination { address, is_host: is_host(address), names }
+}
+
+/// Whether one of this machine's interfaces has `address`. In doubt it does. Nothing is sent.
+pub fn is_host(address: Ipv4Addr) -> bool {
+    // The kernel accepts only a local address here. Unlike a trial `bind`, that holds under
+    // `ip_nonlocal_bind`, and unlike a list made at start, it follows changes.
+    let probe = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
+    probe.and_then(|probe| sockopt::set_ip_multicast_if(probe, &address))
+        != Err(Errno::ADDRNOTAVAIL)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     fn gate(rule: &str) -> Gate {
-        Gate::new(Policy::Only(vec![rule.parse().unwrap()]), Box::new(io::sink())).unwrap()
+        Gate::new(Policy::Only(vec![rule.parse().unwrap()]), Box::new(std::io::sink()))
     }
 
     #[test]
@@ -142,7 +141,7 @@ mod tests {
 
     #[test]
     fn the_hosts_own_addresses_are_recognized() {
-        assert!(gate("a").destination(Ipv4Addr::LOCALHOST, &[]).is_host);
-        assert!(!gate("a").destination(Ipv4Addr::new(1, 2, 3, 4), &[]).is_host);
+        assert!(is_host(Ipv4Addr::LOCALHOST));
+        assert!(!is_host(Ipv4Addr::new(1, 2, 3, 4)));
     }
 }

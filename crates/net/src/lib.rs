@@ -19,6 +19,7 @@ mod upstream;
 use std::net::Ipv4Addr;
 
 pub use dns::parse_resolvers;
+pub use gate::is_host;
 pub use policy::{Denial, Destination, Policy};
 pub use rule::{ParseRuleError, Rule};
 pub use stack::{Config, run};

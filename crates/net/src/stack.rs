@@ -63,7 +63,7 @@ pub fn run(link: OwnedFd, config: Config, log: impl Write + 'static) -> io::Resu
     )?;
     let mut context = Context {
         link: Link::new(link)?,
-        gate: Gate::new(config.policy, Box::new(log))?,
+        gate: Gate::new(config.policy, Box::new(log)),
         registry: poll.registry().try_clone()?,
         last_token: LINK.0,
     };

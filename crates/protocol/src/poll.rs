@@ -44,6 +44,7 @@ impl Ready {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
+
     /// Whether a read would return at once, with data or without.
     pub fn readable(&self, fd: impl AsFd) -> bool {
         self.has(fd, Interest::IN | Interest::HUP | Interest::ERR)

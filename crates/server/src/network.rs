@@ -1,7 +1,7 @@
 //! Turns a client's network settings into a policy, or refuses them by name.
 
 use std::fmt::Display;
-use std::net::{Ipv4Addr, Ipv6Addr, UdpSocket};
+use std::net::{Ipv4Addr, Ipv6Addr};
 
 use ramet_net::{Denial, Destination, Policy, Rule};
 use serde::{Deserialize, Serialize};
@@ -132,11 +132,6 @@ pub fn covers(offered: Option<&Policy>, held: &Policy, is_host: impl Fn(Ipv4Addr
         Some(rules) => rules.iter().all(|rule| within(offered, rule, &is_host).is_ok()),
         None => offered.listed().is_none(),
     })
-}
-
-/// Only an address of this machine can be bound. Nothing is sent.
-pub fn is_host(address: Ipv4Addr) -> bool {
-    UdpSocket::bind((address, 0)).is_ok()
 }
 
 #[cfg(test)]

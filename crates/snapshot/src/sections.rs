@@ -40,6 +40,7 @@ pub struct Sections(Vec<Entry>);
 impl Sections {
     /// The most that [`Self::to_bytes`] gives.
     pub const MAX_BYTES: usize = size_of::<Header>() + MAX_STATE;
+
     /// Adds `section`, in place of any other of its kind.
     pub fn put<S: Section>(&mut self, section: &S) {
         let body = postcard::to_stdvec(section).expect("state is plain data");

@@ -41,7 +41,8 @@ impl Command {
                 ramet.config().choose_host(host)?;
                 if host == HostKind::Emulated {
                     output::note(
-                        "the emulated host is for trying and testing: it is slow, and no security boundary",
+                        "the emulated host is for trying and testing: it is slow, and no \
+                         security boundary",
                     );
                 }
             }

@@ -11,7 +11,7 @@ use serde_json::Value;
 use super::{Named, Shared, view};
 use crate::extract::{Json, NothingElse, Query, header};
 use crate::fleet::{Keep, Phase, Record, Spec, deadline};
-use crate::network::{self, Network, Update};
+use crate::network::{Network, Update};
 use crate::{Error, Result, usage};
 
 type Answer = Result<(StatusCode, Json<Value>)>;
@@ -59,7 +59,7 @@ pub async fn create(State(fleet): Shared, headers: HeaderMap, Json(asked): Json<
     let network = asked.network.unwrap_or_default();
     let offered = fleet.settings.grants.network.as_ref();
     let spec = Spec {
-        policy: network.policy(asked.internet, offered, network::is_host)?,
+        policy: network.policy(asked.internet, offered, ramet_net::is_host)?,
         metadata: asked.metadata.unwrap_or_default(),
         pause_on_timeout: (asked.auto_pause == Some(true))
             .then_some(Keep::memory(asked.auto_pause_memory)),

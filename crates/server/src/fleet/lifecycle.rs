@@ -95,7 +95,7 @@ impl Fleet {
         let mut spec = sandbox.record().spec.clone();
         let (asked, offered) = (update.internet, self.settings.grants.network.as_ref());
         spec.network = update.onto(spec.network);
-        let policy = spec.network.policy(asked, offered, network::is_host)?;
+        let policy = spec.network.policy(asked, offered, ramet_net::is_host)?;
         let is_new = std::mem::replace(&mut spec.policy, policy) != spec.policy;
         spec.check_size()?;
         let must_wake = is_new && sandbox.record().phase == Phase::Running;
@@ -122,7 +122,10 @@ impl Fleet {
     /// The server that made a sandbox may have granted more than this one does.
     fn check_network(&self, spec: &Spec) -> Result<()> {
         let offered = self.settings.grants.network.as_ref();
-        if spec.policy.as_ref().is_none_or(|held| network::covers(offered, held, network::is_host))
+        if spec
+            .policy
+            .as_ref()
+            .is_none_or(|held| network::covers(offered, held, ramet_net::is_host))
         {
             return Ok(());
         }

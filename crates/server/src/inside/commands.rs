@@ -221,7 +221,8 @@ fn ending(exit: &Exit) -> Result<Value> {
 }
 
 pub async fn list(Caller { guest, .. }: Caller) -> Result<Json<Value>> {
-    let row = |(pid, label): (u32, Label)| json!({ "pid": pid, "config": label.config, "tag": label.tag });
+    let row =
+        |(pid, Label { config, tag, .. })| json!({ "pid": pid, "config": config, "tag": tag });
     Ok(Json(json!({ "processes": jobs(&guest).await?.map(row).collect::<Value>() })))
 }
 
