@@ -164,6 +164,20 @@ fn after_kill_9_a_new_server_adopts_sandboxes_and_keeps_their_deadlines() {
 }
 
 #[test]
+fn a_kill_9_among_creates_leaves_no_vm_that_the_next_server_does_not_list() {
+    let (turn, home) = (turn(), Home::linux());
+    let sandboxes = || home.names("ls").into_iter().filter(|name| name.starts_with("e2b-"));
+    let (first, before) = (Server::start(&turn, ""), sandboxes().collect::<Vec<_>>());
+    let mut client = first.python().args(["interrupted.py", "create"]).spawn().unwrap();
+    eventually("one is made", || first.log().contains(r#""event":"create""#));
+    drop(first);
+    client.kill().and_then(|()| client.wait()).unwrap();
+
+    stdout(Server::start(&turn, "").python().args(["interrupted.py", "check"]));
+    assert_eq!(sandboxes().find(|name| !before.contains(name)), None);
+}
+
+#[test]
 fn the_code_sandbox_example_contains_each_snippet() {
     let turn = turn();
     let server = Server::start(&turn, "");
