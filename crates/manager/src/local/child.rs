@@ -1,4 +1,5 @@
-//! Child processes that never `exec`: the VMM, and the janitor that tidies up after a throwaway VM.
+//! Child processes that never `exec`: the VMM, its network, and the janitor that tidies up after a
+//! throwaway VM.
 #![expect(unsafe_code, reason = "forks, and strips the child of what it inherited")]
 
 use std::io::{self, Read, Write};
@@ -22,6 +23,22 @@ pub unsafe fn vmm(entrance: &Entrance, lifeline: UnixStream) -> io::Result<()> {
             disinherit(Some(lifeline.as_raw_fd()))?;
             rustix::thread::set_name(c"ramet-vmm")?;
             ramet_vmm::process::main(lifeline)
+        })
+    }
+}
+
+/// Starts the process of a VM's network, with `orders` as its stdin.
+///
+/// # Safety
+/// The process must have only one thread.
+pub unsafe fn network(orders: UnixStream, serve: fn() -> io::Result<()>) -> io::Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        detached(None, || {
+            disinherit(Some(orders.as_raw_fd()))?;
+            rustix::stdio::dup2_stdin(orders)?;
+            rustix::thread::set_name(c"ramet-network")?;
+            serve()
         })
     }
 }

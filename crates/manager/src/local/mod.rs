@@ -5,7 +5,7 @@ mod blobs;
 mod boot;
 mod capture;
 mod cgroup;
-mod child;
+pub mod child;
 mod clone;
 mod disks;
 mod doctor;

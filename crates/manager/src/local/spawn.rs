@@ -34,6 +34,11 @@ pub fn forbid_fork() {
     FORK_FORBIDDEN.store(true, Ordering::Relaxed);
 }
 
+/// Whether a command that is restoring VMs may start their processes without an `exec`.
+pub fn may_fork(config: &Config) -> bool {
+    config.may_fork && !FORK_FORBIDDEN.load(Ordering::Relaxed)
+}
+
 /// The answer is zero, or an `errno`.
 type Order = (Entrance, Fd);
 
@@ -42,7 +47,7 @@ type Order = (Entrance, Fd);
 pub fn spawn(config: &Config, entrance: Entrance, booting: bool) -> Result<UnixStream> {
     let (lifeline, theirs) = UnixStream::pair().cannot("make a socket")?;
     let order = (entrance, Fd::new(theirs));
-    let fork = config.may_fork && !booting && !FORK_FORBIDDEN.load(Ordering::Relaxed);
+    let fork = may_fork(config) && !booting;
     // SAFETY: `Config::allow_fork` is the promise.
     let direct = if fork { unsafe { carry_out(&order) } } else { through_exec(config, &order) };
     match direct {

@@ -21,7 +21,7 @@ impl Ramet {
     /// Starts what a VM was granted and does not have yet.
     pub(crate) fn wire_up(&self, mut vm: VmInfo) -> Result<VmInfo> {
         if let Some(policy) = &vm.network {
-            self.start_stack(&vm.name, policy)?;
+            self.start_stack(&vm, policy)?;
         }
         if !vm.requested_ports.is_empty() && vm.ports.is_empty() {
             vm.ports = self.publish(&vm.name, &vm.requested_ports)?;

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant, SystemTime};
 use ramet_memory::WorkingSet;
 use ramet_protocol::poll::{Interest, Ready};
 use rustix::net::SendFlags;
+use rustix::rand::{GetRandomFlags, getrandom};
 use serde::Serialize;
 
 use super::turn::Requests;
@@ -105,6 +106,10 @@ impl Vmm {
             wake.clock = SystemTime::UNIX_EPOCH.elapsed().ok();
             wake.added_memory.clone_from(&origin.added_memory);
         }
+        // The manager's bytes may linger in a heap that another VM's process is forked from.
+        let mut own = [0; 32];
+        getrandom(&mut own, GetRandomFlags::empty()).map_err(std::io::Error::from)?;
+        wake.entropy.iter_mut().zip(own).for_each(|(byte, own)| *byte ^= own);
         channel.wake(wake);
         first.into_iter().for_each(|socket| channel.attach(socket));
         self.machine.announce(generation.id);
