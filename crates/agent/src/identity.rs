@@ -11,9 +11,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use ramet_protocol::control::Identity;
+use ramet_protocol::link::GATEWAY;
 use rustix::time::{ClockId, Timespec};
 
-use crate::network::GATEWAY;
 use crate::support::Context;
 use crate::sys;
 

@@ -6,14 +6,13 @@ use std::io;
 use std::net::Ipv4Addr;
 use std::os::fd::OwnedFd;
 
+use ramet_protocol::link::{GATEWAY, GUEST};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use crate::connections::Connections;
 use crate::support::{Context, warn};
 use crate::sys::Interface;
 
-pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
-const ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 15);
 const SUBNET: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 0);
 const MASK: Ipv4Addr = Ipv4Addr::new(255, 255, 255, 0);
 
@@ -31,7 +30,7 @@ impl Network {
         _ = std::fs::write("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", "1");
         // The driver takes the MTU from the device, so it is not set here.
         let nic = Interface { socket: &socket, name: "eth0" };
-        let raised = nic.set_address(ADDRESS, MASK).and_then(|()| nic.set_up(true));
+        let raised = nic.set_address(GUEST, MASK).and_then(|()| nic.set_up(true));
         let mut network = Self { socket, up: raised.is_ok() };
         network.set(false)?;
         Ok(network)

@@ -26,7 +26,7 @@ use ramet_guest::Stock;
 pub use supervisor::supervise;
 
 /// QEMU is most reliable with one CPU.
-pub const DEFAULT_CPUS: u32 = 1;
+pub const DEFAULT_CPUS: u8 = 1;
 pub const DEFAULT_MEMORY: u64 = 4 << 30;
 pub const DEFAULT_IDLE: Duration = Duration::from_secs(300);
 
@@ -49,7 +49,7 @@ pub struct Config {
 
 impl Config {
     pub fn new(folder: PathBuf, stock: Stock, ramet_binary: PathBuf) -> Self {
-        let (cpus, memory, idle) = (DEFAULT_CPUS, DEFAULT_MEMORY, DEFAULT_IDLE);
+        let (cpus, memory, idle) = (DEFAULT_CPUS.into(), DEFAULT_MEMORY, DEFAULT_IDLE);
         Self { folder, stock, ramet_binary, cpus, memory, idle, extra_files: Vec::new() }
     }
 }

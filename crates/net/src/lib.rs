@@ -16,16 +16,11 @@ mod tcp;
 mod udp;
 mod upstream;
 
-use std::net::Ipv4Addr;
-
 pub use dns::parse_resolvers;
 pub use gate::is_host;
 pub use policy::{Denial, Destination, Policy};
+pub use ramet_protocol::link::{GATEWAY, GUEST, GUEST_MAC};
 pub use rule::{ParseRuleError, Rule};
 pub use stack::{Config, run};
 
-pub const GUEST_MAC: [u8; 6] = [0x02, 0x52, 0x41, 0x4d, 0x45, 0x54];
-pub const GUEST: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 15);
-/// The router and name server. Its other ports stand for the host's 127.0.0.1.
-pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
-pub const MTU: usize = 65520;
+pub const MTU: usize = ramet_protocol::link::MTU as usize;

@@ -6,6 +6,7 @@
 pub mod control;
 pub mod files;
 pub mod jobs;
+pub mod link;
 pub mod mux;
 #[cfg(target_os = "linux")]
 pub mod poll;

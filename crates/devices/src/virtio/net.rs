@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::os::fd::BorrowedFd;
 
 use ramet_memory::DeviceAccess;
+use ramet_protocol::link::{GUEST_MAC, MTU};
 use ramet_protocol::poll::Interest;
 use rustix::buffer::spare_capacity;
 use rustix::io::Errno;
@@ -13,8 +14,6 @@ use virtio_bindings::virtio_net::*;
 use super::{Broken, Device, Queue};
 use crate::Bell;
 
-const MAC: [u8; 6] = [0x02, 0x52, 0x41, 0x4d, 0x45, 0x54];
-const MTU: u16 = 65520;
 const MAX_PACKET: usize = size_of::<virtio_net_hdr_v1>() + 14 + MTU as usize;
 const TO_GUEST: usize = 0;
 const FROM_GUEST: usize = 1;
@@ -100,7 +99,7 @@ impl Device for Net {
 
     fn config(&self) -> Vec<u8> {
         let status_and_queue_pairs = [0; 4];
-        [&MAC[..], &status_and_queue_pairs, &MTU.to_le_bytes()].concat()
+        [&GUEST_MAC[..], &status_and_queue_pairs, &MTU.to_le_bytes()].concat()
     }
 
     fn notify(&mut self, _: usize, _: &mut [Queue]) -> Result<(), Broken> {
