@@ -34,7 +34,9 @@ fn the_agent_and_other_vms_outlast_a_fork_bomb_exhausted_memory_and_a_full_disk(
 #[test]
 fn an_agent_that_lies_ends_its_own_vm() {
     let vm = warm_clone();
-    in_background(&vm, &format!("{USURP}; printf '\\377\\377\\377\\377' > $(echo /dev/vport*)"));
+    // Linux makes a port's node before the port can be opened.
+    let lie = r"until printf '\377\377\377\377' > $(echo /dev/vport*); do sleep 0.1; done";
+    in_background(&vm, &format!("{USURP}; {lie}"));
     eventually("the VM has stopped", || vm.inspect()["state"] == "stopped");
     let reason = vm.inspect()["reason"].take();
     assert!(reason.as_str().unwrap().contains("past the 4 MiB limit"), "{reason}");
