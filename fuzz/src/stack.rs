@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use arbitrary::Arbitrary;
 use ramet_net::{Config, GATEWAY, GUEST, Policy};
+use ramet_protocol::link::RewindMarker;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 
 use crate::edit::Edit;
@@ -96,7 +97,7 @@ pub fn stack(input: &[u8]) {
                     datagrams.send_to(&[&id, answer].concat(), from).unwrap();
                 }
             }
-            Step::Rewind => guest.send(&[0]),
+            Step::Rewind => guest.send(&RewindMarker::default().to_bytes()),
         }
         guest.catch_up();
     }

@@ -38,6 +38,12 @@ impl Gate {
         }
     }
 
+    /// Closes the addresses that look-ups opened. The log's limits are the VM's, so they go on.
+    pub fn forget(&mut self) {
+        self.names.clear();
+        self.resolved.clear();
+    }
+
     /// Where to connect for a guest that asked for `remote`, if it may.
     pub fn admit(&mut self, protocol: &str, remote: SocketAddrV4) -> Option<SocketAddrV4> {
         let target = on_host(remote);

@@ -1,8 +1,8 @@
 //! The user-mode network: it ends a guest's TCP and UDP, and opens ordinary sockets where the policy allows.
 //!
 //! It runs single-threaded in a process of its own. Its link to the VMM is one `SOCK_SEQPACKET` socket,
-//! and each message on it is a `virtio_net_hdr_v1` followed by one Ethernet frame. A message of
-//! one byte says that the guest was rewound, and ends its connections.
+//! and each message on it is a `virtio_net_hdr_v1` followed by one Ethernet frame. The only other
+//! message is a [`RewindMarker`](ramet_protocol::link::RewindMarker), on which it drops all its state.
 
 mod dialogue;
 mod dns;

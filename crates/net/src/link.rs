@@ -7,6 +7,7 @@ use std::io;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::fd::OwnedFd;
 
+use ramet_protocol::link::RewindMarker;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send, sockopt};
 use smoltcp::phy::{self, Checksum, ChecksumCapabilities, DeviceCapabilities, Medium};
@@ -42,7 +43,7 @@ pub(crate) enum Received<'a> {
     /// A frame that needs nothing more.
     Handled,
     Nothing,
-    Rewound,
+    Rewound(RewindMarker),
     Closed,
 }
 
@@ -64,10 +65,12 @@ impl Link {
     pub fn receive<'a>(&mut self, buffer: &'a mut [u8]) -> io::Result<Received<'a>> {
         let length = match recv(&self.socket, &mut *buffer, RecvFlags::DONTWAIT) {
             Ok((0, _)) | Err(Errno::CONNRESET) => return Ok(Received::Closed),
-            Ok((1, _)) => return Ok(Received::Rewound),
             Err(Errno::AGAIN) => return Ok(Received::Nothing),
             result => result?.0,
         };
+        if let Some(marker) = RewindMarker::parse(&buffer[..length]) {
+            return Ok(Received::Rewound(marker));
+        }
         let Ok(frame) =
             EthernetFrame::new_checked(buffer[..length].get(VIRTIO_HEADER..).unwrap_or_default())
         else {
@@ -113,6 +116,14 @@ impl Link {
                 reply.emit(&mut ArpPacket::new_unchecked(buffer))
             });
         }
+    }
+
+    /// Drops the packets that have not left yet, and tells the device that no older one follows.
+    pub fn acknowledge_rewind(&mut self, marker: RewindMarker) {
+        let message = marker.to_bytes().to_vec();
+        self.backlog_bytes = message.len();
+        self.backlog = VecDeque::from([message]);
+        self.flush();
     }
 
     /// Sends as much of the backlog as the socket takes.

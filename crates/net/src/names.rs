@@ -46,6 +46,7 @@ impl Names {
 
     pub fn forget(&mut self) {
         self.lookups.clear();
+        self.replies.clear();
     }
 
     pub fn on_query(&mut self, query: Query, asker: Asker, context: &mut Context) {

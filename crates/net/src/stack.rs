@@ -92,10 +92,12 @@ pub fn run(link: OwnedFd, config: Config, log: impl Write + 'static) -> io::Resu
                     }
                 },
                 Received::Handled => {}
-                Received::Rewound => {
+                Received::Rewound(marker) => {
                     tcp.forget();
                     udp.forget();
                     names.forget();
+                    context.gate.forget();
+                    context.link.acknowledge_rewind(marker);
                 }
                 Received::Nothing => {
                     drained = true;

@@ -2,13 +2,13 @@
 #![expect(unsafe_code, reason = "vouches that the guest is stopped while its RAM is handled")]
 
 use std::io::{BufWriter, Write};
+use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use ramet_memory::WorkingSet;
 use ramet_protocol::poll::{Interest, Ready};
-use rustix::net::SendFlags;
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::Serialize;
 
@@ -210,9 +210,10 @@ impl Vmm {
             devices.block.with_device(|block| block.disk.rewind())?;
         }
         self.machine.rewind(&origin.state)?;
-        // A message of one byte tells the network that the guest has forgotten its connections.
-        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-        self.network.iter().for_each(|(link, _)| _ = rustix::net::send(link, &[0], flags));
+        if let Some(devices) = &self.machine.board().peripherals {
+            let link = self.network.as_ref().map(|(link, _)| link.as_fd());
+            devices.net.with_device(|net| net.rewind(link));
+        }
         (self.parent, self.last_capture) = (Some(origin.id), None);
         self.start_generation(generation, None)
     }

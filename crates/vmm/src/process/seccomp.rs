@@ -29,7 +29,7 @@ const COMMON: &[i64] = &[
     SYS_sigaltstack, SYS_restart_syscall, SYS_exit, SYS_exit_group,
 ];
 
-const DISK: &[i64] = &[SYS_pwrite64, SYS_fdatasync];
+const DISK: &[i64] = &[SYS_pwrite64, SYS_fdatasync, SYS_fallocate, SYS_fstatfs];
 
 const WAITING: &[i64] = &[SYS_read, SYS_poll, SYS_ppoll];
 
@@ -88,7 +88,7 @@ fn compile(role: Role) -> Program {
     let mut rules = match role {
         Role::Main { status } => vec![
             ioctls(MAIN_IOCTLS),
-            free(&[COMMON, DISK, WAITING, STREAMS]),
+            free(&[COMMON, DISK, WAITING, STREAMS, &[SYS_flock]]),
             if_call(
                 &[SYS_close],
                 &[if_argument(0, !0, &[status], &[REFUSE]), vec![ALLOW]].concat(),
