@@ -11,6 +11,7 @@ use ramet_protocol::poll::{Poll, Ready};
 
 use crate::children::Reaper;
 use crate::connections::Connections;
+use crate::flush::Flush;
 use crate::identity::{self, Papers};
 use crate::launch::Launcher;
 use crate::network::Network;
@@ -30,6 +31,8 @@ pub struct Agent {
     launcher: Launcher,
     sessions: Sessions,
     frozen: Option<Capture>,
+    /// The flush whose answer the host has not had yet.
+    flush: Option<Flush>,
 }
 
 /// What a restore will need, found once while nothing can change it, not again in every clone.
@@ -51,6 +54,7 @@ impl Agent {
             workloads,
             sessions: Sessions::default(),
             frozen: None,
+            flush: None,
             port: Port::open()?,
         })
     }
@@ -59,6 +63,9 @@ impl Agent {
     pub fn serve(mut self) -> io::Result<()> {
         loop {
             let ready = self.wait()?;
+            if let Some(flush) = self.flush.take_if(|flush| flush.is_done(&ready)) {
+                self.answer_flush(flush.outcome());
+            }
             self.port.receive(&mut self.mux, &ready)?;
             while let Some(notice) = self.mux.next_notice().cannot("understand the host")? {
                 match notice {
@@ -81,6 +88,9 @@ impl Agent {
     fn wait(&self) -> io::Result<Ready> {
         let mut poll = Poll::default();
         self.port.watch(&self.mux, &mut poll);
+        if let Some(flush) = &self.flush {
+            flush.watch(&mut poll);
+        }
         if self.frozen.is_none() {
             self.reaper.watch(&mut poll);
             self.sessions.watch(&self.mux, &mut poll);
@@ -101,7 +111,15 @@ impl Agent {
                 }
                 self.mux.control(Control::Awake(outcome));
             }
+            Control::Flush => {
+                self.abandon_flush();
+                match Flush::start() {
+                    Ok(flush) => self.flush = Some(flush),
+                    Err(error) => self.answer_flush(Err(error)),
+                }
+            }
             Control::Freeze => {
+                self.abandon_flush();
                 let outcome = self.freeze().map_err(|why| why.to_string());
                 self.mux.control(Control::Frozen(outcome));
             }
@@ -111,9 +129,21 @@ impl Agent {
                 self.workloads.thaw()?;
             }
             Control::Shutdown => return Ok(ControlFlow::Break(())),
-            Control::Awake(_) | Control::Frozen(_) => {}
+            Control::Awake(_) | Control::Frozen(_) | Control::Flushed(_) => {}
         }
         Ok(ControlFlow::Continue(()))
+    }
+
+    fn answer_flush(&mut self, outcome: io::Result<()>) {
+        self.mux.control(Control::Flushed(outcome.map_err(|why| why.to_string())));
+    }
+
+    /// The host expects answers in order, so a flush that is still running must be answered before
+    /// the next question is.
+    fn abandon_flush(&mut self) {
+        if self.flush.take().is_some() {
+            self.answer_flush(Err(io::Error::other("the flush has not finished")));
+        }
     }
 
     fn freeze(&mut self) -> io::Result<()> {
@@ -127,6 +157,7 @@ impl Agent {
     fn wake(&mut self, wake: Wake) -> io::Result<()> {
         let capture = self.frozen.take().unwrap_or_default();
         self.mux.new_epoch();
+        self.flush = None;
         self.sessions.abandon_all();
         self.papers.reseed(wake.entropy)?;
         wake.clock.map(identity::set_clock).transpose()?;

@@ -8,6 +8,7 @@ mod background;
 mod boot;
 mod children;
 mod connections;
+mod flush;
 mod hooks;
 mod identity;
 mod launch;

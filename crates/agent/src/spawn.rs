@@ -67,8 +67,8 @@ impl Spawn<'_> {
         let mut stack = Box::<Stack>::new_uninit();
         let top = (&raw mut *stack).cast::<MaybeUninit<Stack>>().wrapping_add(1);
         let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
-        // SAFETY: the agent's only thread sleeps until the child execs or exits, so the child has
-        // sole use of `child` and `stack`, which outlive it. It only makes system calls.
+        // SAFETY: this thread sleeps until the child execs or exits, so the child has sole use of
+        // `child` and `stack`, which outlive it. It only makes system calls.
         let pid = unsafe { libc::clone(enter, top.cast(), flags, (&raw mut child).cast()) };
         match (Pid::from_raw(pid.max(0)), child.failure) {
             (None, _) => Err(Failure::Process(last_errno())),

@@ -80,6 +80,11 @@ impl Channel {
     /// Sends a control message, and waits for the agent's next.
     pub fn ask(&mut self, message: Control, limit: Duration) -> io::Result<Control> {
         self.tell(message);
+        self.next_answer(limit)
+    }
+
+    /// Waits for the agent's next control message.
+    pub fn next_answer(&mut self, limit: Duration) -> io::Result<Control> {
         let deadline = Instant::now() + limit;
         loop {
             if let Some(answer) = self.answers.pop_front() {

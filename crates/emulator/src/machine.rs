@@ -75,11 +75,16 @@ impl Machine {
         })?;
         Ok(Self { qemu, channel })
     }
+
+    /// Cuts the power.
+    pub fn kill(&mut self) {
+        _ = self.qemu.kill();
+        _ = self.qemu.wait();
+    }
 }
 
 impl Drop for Machine {
     fn drop(&mut self) {
-        _ = self.qemu.kill();
-        _ = self.qemu.wait();
+        self.kill();
     }
 }

@@ -246,6 +246,35 @@ fn a_layer_may_replace_mount_points_and_survives_a_shutdown() {
 }
 
 #[test]
+fn a_flush_reaches_the_disk_and_a_stuck_one_holds_nothing_up() {
+    let mut guest = Guest::boot(&[]);
+    let set_write_limit = |guest: &mut Guest, limit: &str| {
+        guest.sh(&format!(
+            "echo $(cat /sys/block/vda/dev) wbps={limit} > /sys/fs/cgroup/workloads/io.max"
+        ));
+    };
+    guest.sh("echo +io +memory > /sys/fs/cgroup/cgroup.subtree_control");
+    set_write_limit(&mut guest, "4096");
+    guest.sh("head -c 8000000 /dev/zero > /slow");
+    guest.machine.channel.tell(Control::Flush);
+    assert_eq!(guest.sh("echo alive"), "alive\n");
+    let overtaken = guest.machine.channel.ask(Control::Freeze, LIMIT).unwrap();
+    assert!(matches!(overtaken, Control::Flushed(Err(_))), "{overtaken:?}");
+    assert_eq!(guest.machine.channel.next_answer(LIMIT).unwrap(), Control::Frozen(Ok(())));
+    guest.machine.channel.tell(Control::Thaw);
+    set_write_limit(&mut guest, "max");
+
+    // The flush of a frozen guest, and then a power cut.
+    guest.sh("echo kept > /file; sleep 999 > /dev/null 2>&1 &");
+    guest.freeze();
+    assert_eq!(guest.machine.channel.ask(Control::Flush, LIMIT).unwrap(), Control::Flushed(Ok(())));
+    guest.machine.kill();
+    guest.machine = Machine::start(&guest.spec).unwrap();
+    guest.wake(wake("again")).unwrap();
+    assert_eq!(guest.sh("cat /file"), "kept\n");
+}
+
+#[test]
 fn the_agent_answers_through_memory_exhaustion_and_a_fork_bomb() {
     let mut guest = Guest::boot(&[]);
     assert_eq!(guest.run(sh("exec dd if=/dev/zero of=/dev/null bs=200M")).1.code(), 137);

@@ -1,4 +1,4 @@
-//! The messages that start, freeze and thaw a guest. They belong to no stream.
+//! The messages that start, flush, freeze and thaw a guest. They belong to no stream.
 
 use std::time::Duration;
 
@@ -11,13 +11,19 @@ pub enum Control {
     Wake(Box<Wake>),
     /// The agent's protocol version once workloads may run, or why they may not.
     Awake(Result<u32, String>),
-    /// Asks the agent to freeze workloads. The host then sends nothing until `Thaw` or `Wake`.
+    /// Asks the agent to freeze workloads. The host's streams are then silent until `Thaw` or `Wake`.
     Freeze,
-    /// On success the agent too sends nothing more, so a capture finds the channel empty.
+    /// On success the agent too sends nothing unasked, so a capture finds the channel empty.
     Frozen(Result<(), String>),
     Thaw,
     /// Asks the agent to end workloads, flush the disk and power off.
     Shutdown,
+    /// Asks the agent to write all file systems to disk. Workloads and streams stay as they are,
+    /// running or frozen. Since version 2: an older agent that receives it powers off.
+    Flush,
+    /// Questions are answered in order, so a flush that another `Flush` or a `Freeze` overtakes is
+    /// answered at once, with an error. One that a `Wake` overtakes is not answered.
+    Flushed(Result<(), String>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -17,7 +17,10 @@ pub mod wire;
 
 /// A snapshot freezes its agent, so messages are only ever added to, at the end of their enums.
 /// This number says which of them an agent knows.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
+
+/// The first version whose agent knows [`control::Control::Flush`].
+pub const FLUSH_VERSION: u32 = 2;
 
 /// The name of the virtio-console port that carries the channel.
 pub const PORT_NAME: &str = "ramet.agent";

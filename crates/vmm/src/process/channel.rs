@@ -3,6 +3,7 @@
 use std::os::unix::net::UnixStream;
 
 use ramet_devices::virtio::{Console, Transport};
+use ramet_protocol::FLUSH_VERSION;
 use ramet_protocol::control::{Control, Wake};
 use ramet_protocol::mux::{Mux, Notice, Side};
 use ramet_protocol::poll::{Poll, Ready};
@@ -13,17 +14,26 @@ use crate::Result;
 pub struct Channel {
     mux: Mux,
     streams: Vec<Splice>,
-    /// The agent's answer to the latest `Wake` or `Freeze`.
+    /// The agent's answer to the latest `Wake`, `Flush` or `Freeze`.
     answer: Option<std::result::Result<(), String>>,
     /// Answers that are due. All but the last are to questions that we gave up on.
     due: u32,
+    /// The protocol version that the agent gave when it woke.
+    agent_version: Option<u32>,
     /// The agent is silent, and workloads are stopped.
     pub frozen: bool,
 }
 
 impl Channel {
     pub fn new() -> Self {
-        Self { mux: Mux::new(Side::Host), streams: Vec::new(), answer: None, due: 0, frozen: false }
+        Self {
+            mux: Mux::new(Side::Host),
+            streams: Vec::new(),
+            answer: None,
+            due: 0,
+            agent_version: None,
+            frozen: false,
+        }
     }
 
     /// With too many streams open, `socket` is closed.
@@ -35,6 +45,26 @@ impl Channel {
     pub fn wake(&mut self, wake: Box<Wake>) {
         *self = Self::new();
         self.ask(Control::Wake(wake));
+    }
+
+    /// Whether the agent is new enough for [`Self::flush`]. A snapshot keeps the agent it was made with.
+    #[allow(dead_code)]
+    pub fn can_flush(&self) -> bool {
+        self.agent_version.is_some_and(|version| version >= FLUSH_VERSION)
+    }
+
+    /// Asks the guest to write its file systems to disk. The vCPUs must run until the answer comes.
+    /// A frozen guest stays frozen. An agent that is too old is not asked, and the answer is an error.
+    ///
+    /// It is safe to give up waiting, and then to freeze, thaw or capture the guest.
+    #[allow(dead_code)]
+    pub fn flush(&mut self) {
+        if self.can_flush() {
+            self.ask(Control::Flush);
+        } else {
+            let why = "its agent is from an older Ramet, and cannot flush; run `sync` in the guest";
+            self.answer = Some(Err(why.into()));
+        }
     }
 
     pub fn freeze(&mut self) {
@@ -67,11 +97,17 @@ impl Channel {
             |error| super::stopped(format!("the guest's agent broke the protocol: {error}"));
         while let Some(notice) = self.mux.next_notice().map_err(broken)? {
             let answer = match notice {
-                Notice::Control(Control::Awake(version)) => version.map(drop),
-                Notice::Control(Control::Frozen(outcome)) => outcome,
+                Notice::Control(Control::Awake(outcome)) => {
+                    outcome.map(|version| self.agent_version = Some(version))
+                }
+                // The guest was captured while it was flushing, so this answers an earlier epoch.
+                Notice::Control(Control::Flushed(_)) if self.agent_version.is_none() => continue,
+                Notice::Control(Control::Frozen(outcome) | Control::Flushed(outcome)) => outcome,
                 _ => return Err(broken(std::io::Error::other("it sent a message of the host's"))),
             };
-            self.answer = (self.due == 1).then_some(answer).or(self.answer.take());
+            if self.due == 1 {
+                self.answer = Some(answer);
+            }
             self.due = self.due.saturating_sub(1);
         }
         self.streams.retain_mut(|stream| stream.pump(&mut self.mux, ready));
