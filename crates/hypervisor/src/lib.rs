@@ -20,6 +20,11 @@ pub enum Error {
     Call { action: &'static str, error: std::io::Error },
     #[error("the saved CPU state cannot be restored: {0}")]
     State(String),
+    #[error(
+        "the saved CPU state has {0}, which Ramet never gives a guest; it has been edited or \
+         damaged, so make the snapshot again"
+    )]
+    NotOffered(String),
     #[error("the hypervisor cannot go on running the guest: {0}")]
     Guest(String),
     #[error("the guest's memory cannot be registered: {0}")]

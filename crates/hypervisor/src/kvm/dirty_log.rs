@@ -3,8 +3,6 @@
 //! Reading it clears nothing. So a page that is written again and again faults only once, and stays
 //! in the log until it is cleared by name.
 
-use std::os::fd::AsRawFd;
-
 use kvm_bindings::{
     KVM_CAP_MANUAL_DIRTY_LOG_PROTECT2, KVM_DIRTY_LOG_MANUAL_PROTECT_ENABLE, kvm_clear_dirty_log,
     kvm_enable_cap,
@@ -12,12 +10,13 @@ use kvm_bindings::{
 use kvm_ioctls::VmFd;
 use ramet_memory::PageSet;
 use ramet_snapshot::bytes_in;
+use vmm_sys_util::ioctl::ioctl_with_ref;
 
-use super::refused;
+use super::error::refused;
+use super::ioctls::KVM_CLEAR_DIRTY_LOG;
 use crate::Result;
 use crate::lazy::Piece;
 
-const CLEAR_DIRTY_LOG: libc::Ioctl = 0xc018_aec0;
 const BITS: u64 = u64::BITS as u64;
 
 /// Comes before any slot is logged.
@@ -54,7 +53,7 @@ pub fn clear(vm: &VmFd, slots: &[Piece], pages: &PageSet) -> Result<()> {
         let mut request = kvm_clear_dirty_log { slot, num_pages: count, ..Default::default() };
         request.__bindgen_anon_1.dirty_bitmap = words.as_mut_ptr().cast();
         // SAFETY: KVM reads `request`, and a bit for each of the slot's pages, which `words` has.
-        if unsafe { libc::ioctl(vm.as_raw_fd(), CLEAR_DIRTY_LOG, &raw const request) } != 0 {
+        if unsafe { ioctl_with_ref(vm, KVM_CLEAR_DIRTY_LOG(), &request) } != 0 {
             return Err(refused("clear the dirty log")(kvm_ioctls::Error::last()));
         }
     }

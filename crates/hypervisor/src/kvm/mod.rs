@@ -3,11 +3,14 @@
 
 mod cpuid;
 mod dirty_log;
+mod error;
+pub mod ioctls;
 mod msr;
 mod state;
 #[cfg(test)]
 mod tests;
 mod vcpu;
+mod xsave;
 
 use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::Arc;
@@ -18,24 +21,22 @@ use kvm_bindings::{
     KVM_CAP_SPLIT_IRQCHIP, KVM_MEM_LOG_DIRTY_PAGES, KVM_MEM_READONLY, kvm_clock_data,
     kvm_enable_cap, kvm_msi, kvm_userspace_memory_region,
 };
-use kvm_ioctls::{Cap, VmFd};
+use kvm_ioctls::VmFd;
 use ramet_memory::{PageSet, Ram};
 use ramet_snapshot::Sections;
 
 use self::cpuid::Leaves;
-use self::state::{Model, Saved};
+use self::error::refused;
+use self::state::{Model, Saved, VcpuState};
+pub use self::state::{check_sections, required_platform};
 pub use self::vcpu::KvmVcpu;
+use self::xsave::XsaveSize;
 use crate::lazy::{self, Cost, Origin, Piece, Report};
 use crate::{Error, Hypervisor, Msi, Platform, Result, Vm};
 
 const IOAPIC_PINS: u64 = 24;
 /// Three pages below 4 GiB that older Intel CPUs need to run real-mode code.
 const TSS_ADDRESS: usize = 0xfffb_d000;
-
-/// For `map_err`: says what KVM refused.
-fn refused(action: &'static str) -> impl FnOnce(kvm_ioctls::Error) -> Error {
-    move |error| Error::Call { action, error: error.into() }
-}
 
 #[derive(Debug)]
 pub struct Kvm {
@@ -99,11 +100,16 @@ impl Hypervisor for Kvm {
         dirty_log::keep_entries(&fd)?;
 
         let saved = saved.map(Sections::get::<Model>).transpose()?;
+        let offered_msrs = msr::offered(&self.system)?;
         let leaves = match &saved {
-            Some(model) => model.leaves.clone(),
+            Some(model) => {
+                model.leaves.check()?;
+                msr::check_indices(&model.msrs, &offered_msrs)?;
+                model.leaves.clone()
+            }
             None => Leaves::supported(&self.system)?,
         };
-        let xsave_size = usize::try_from(fd.check_extension_int(Cap::Xsave2)).unwrap_or(0);
+        let xsave_size = XsaveSize::of(&fd);
         let vcpus = (0..count).map(|index| {
             let vcpu = fd.create_vcpu(index.into()).map_err(refused("create a vCPU"))?;
             vcpu.set_cpuid2(&leaves.for_vcpu(index, count)?)
@@ -117,7 +123,7 @@ impl Hypervisor for Kvm {
             None => Model {
                 leaves,
                 tsc_khz: vcpus[0].fd.get_tsc_khz().map_err(refused("read the TSC's rate"))?,
-                msrs: msr::saveable(&self.system, &vcpus[0].fd)?,
+                msrs: msr::saveable(offered_msrs, &vcpus[0].fd),
             },
         };
         vcpus.iter().try_for_each(|vcpu| msr::set_tsc_rate(&vcpu.fd, model.tsc_khz))?;
@@ -146,13 +152,13 @@ impl Vm for KvmVm {
     }
 
     fn save(&self, vcpus: &mut [&mut KvmVcpu], to: &mut Sections) -> Result<()> {
-        let states = vcpus.iter().map(|vcpu| state::save(vcpu, &self.model.msrs));
+        let states = vcpus.iter().map(|vcpu| VcpuState::save(vcpu, &self.model.msrs));
         let states = states.collect::<Result<_>>()?;
         let tsc = msr::tsc(&vcpus[0].fd)?;
         let clock = self.fd.get_clock().map_err(refused("read the clock"))?.clock;
         to.put(&self.model);
         to.put(&Saved { vcpus: states, tsc, clock });
-        vcpus.iter().for_each(|vcpu| vcpu.excuse_pause());
+        vcpus.iter().for_each(|vcpu| vcpu.report_pause());
         Ok(())
     }
 
@@ -168,8 +174,8 @@ impl Vm for KvmVm {
         // The TSC goes before the vCPUs' state, whose timer deadlines are measured against it.
         msr::set_tsc(vcpus.iter().map(|vcpu| &vcpu.fd), tsc)?;
         for (vcpu, state) in vcpus.iter().zip(&states) {
-            state::restore(vcpu, state, &self.model.msrs)?;
-            vcpu.excuse_pause();
+            state.check(&self.model.msrs)?.restore(vcpu)?;
+            vcpu.report_pause();
         }
         let clock = kvm_clock_data { clock, ..Default::default() };
         self.fd.set_clock(&clock).map_err(refused("set the clock"))

@@ -1,12 +1,12 @@
 //! Model-specific registers, the TSC among them.
 #![expect(unsafe_code, reason = "kvm-ioctls has no vCPU attributes on x86")]
 
-use std::os::fd::AsRawFd;
-
 use kvm_bindings::{KVM_VCPU_TSC_CTRL, KVM_VCPU_TSC_OFFSET, Msrs, kvm_device_attr, kvm_msr_entry};
 use kvm_ioctls::VcpuFd;
+use vmm_sys_util::ioctl::ioctl_with_ref;
 
-use super::refused;
+use super::error::refused;
+use super::ioctls::{KVM_GET_DEVICE_ATTR, KVM_SET_DEVICE_ATTR};
 use crate::{Error, Result};
 
 const TSC: u32 = 0x10;
@@ -15,26 +15,67 @@ const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
 const MTRRS_ON_WRITE_BACK: u64 = 1 << 11 | 6;
 const MISC_ENABLE: u32 = 0x1a0;
 const FAST_STRINGS: u64 = 1;
+const FEATURE_CONTROL: u32 = 0x3a;
+/// Inside and outside SMX.
+const VMX_ENABLE: u64 = 1 << 1 | 1 << 2;
+pub const EFER: u32 = 0xc000_0080;
+const SVM_ENABLE: u64 = 1 << 12;
 
-const SET_DEVICE_ATTR: libc::Ioctl = 0x4018_aee1;
-const GET_DEVICE_ATTR: libc::Ioctl = 0x4018_aee2;
-
-/// The MSRs that make up a vCPU's state on this host: those that read, and take what they read.
-pub fn saveable(kvm: &kvm_ioctls::Kvm, vcpu: &VcpuFd) -> Result<Vec<u32>> {
+/// The MSRs that Ramet lets a snapshot hold on this host.
+pub fn offered(kvm: &kvm_ioctls::Kvm) -> Result<Vec<u32>> {
     let listed = kvm.get_msr_index_list().map_err(refused("list its MSRs"))?;
+    Ok(offered_of(listed.as_slice()))
+}
+
+fn offered_of(listed: &[u32]) -> Vec<u32> {
     // KVM emulates the MTRRs, and does not list them.
     let mtrrs = (0x200..0x210).chain([0x250, 0x258, 0x259, MTRR_DEFAULT_TYPE]).chain(0x268..0x270);
-    let mut indices: Vec<_> = listed.as_slice().iter().copied().chain(mtrrs).collect();
-    indices.retain(|index| match index {
+    let is_offered = |index: &u32| match *index {
         // The TSC is kept for the whole VM. Writing a wall-clock MSR is a request, not state.
-        &TSC | 0x11 | 0x4b56_4d00 => false,
+        TSC | 0x11 | 0x4b56_4d00 => false,
         // Hyper-V's, and performance counters: the guest is shown neither.
         0x4000_0000..0x4000_2000 | 0xc001_0000..0xc001_0008 | 0xc001_0200..0xc001_020c => false,
-        index => read(vcpu, &[*index]).and_then(|value| write(vcpu, &[*index], &value)).is_ok(),
+        _ => true,
+    };
+    listed.iter().copied().chain(mtrrs).filter(is_offered).collect()
+}
+
+/// The MSRs that make up a vCPU's state: those on offer that read, and take what they read.
+pub fn saveable(mut offered: Vec<u32>, vcpu: &VcpuFd) -> Vec<u32> {
+    offered.retain(|&index| {
+        read(vcpu, &[index]).and_then(|value| write(vcpu, &[index], &value)).is_ok()
     });
     // The deadline arms the timer, so it goes last.
-    indices.sort_by_key(|index| *index == TSC_DEADLINE);
-    Ok(indices)
+    offered.sort_by_key(|index| *index == TSC_DEADLINE);
+    offered
+}
+
+pub fn check_indices(saved: &[u32], offered: &[u32]) -> Result<()> {
+    match saved.iter().find(|index| !offered.contains(index)) {
+        Some(index) => {
+            Err(Error::State(format!("it has MSR {index:#x}, which is not offered on this host")))
+        }
+        None => Ok(()),
+    }
+}
+
+/// Refuses values that no guest of Ramet's could have written, and KVM would take from the host.
+pub fn check_values(indices: &[u32], values: &[u64]) -> Result<()> {
+    if indices.len() != values.len() {
+        return Err(Error::State("it does not have one value for each MSR".into()));
+    }
+    for (&index, value) in indices.iter().zip(values) {
+        let nesting = match index {
+            FEATURE_CONTROL => VMX_ENABLE,
+            EFER => SVM_ENABLE,
+            _ => 0,
+        };
+        if value & nesting != 0 {
+            let what = format!("nested virtualization turned on in MSR {index:#x}");
+            return Err(Error::NotOffered(what));
+        }
+    }
+    Ok(())
 }
 
 /// What firmware would have set.
@@ -62,8 +103,10 @@ fn entries(indices: &[u32], values: impl Iterator<Item = u64>) -> Result<Msrs> {
 
 /// KVM stops at the first MSR that it refuses, and calls that success.
 fn all_done(indices: &[u32], done: usize) -> Result<()> {
-    let refusal = |index| Err(Error::State(format!("this host refuses MSR {index:#x}")));
-    indices.get(done).map_or(Ok(()), refusal)
+    match indices.get(done) {
+        Some(index) => Err(Error::State(format!("this host refuses MSR {index:#x}"))),
+        None => Ok(()),
+    }
 }
 
 pub fn tsc(vcpu: &VcpuFd) -> Result<u64> {
@@ -82,16 +125,19 @@ pub fn set_tsc_rate(vcpu: &VcpuFd, khz: u32) -> Result<()> {
 /// present value for an attempt to synchronize, and ignore it.
 pub fn set_tsc<'a>(mut vcpus: impl Iterator<Item = &'a VcpuFd> + Clone, value: u64) -> Result<()> {
     let first = vcpus.clone().next().expect("a VM has a vCPU");
-    let mut offset = tsc_offset(first)?.wrapping_add(value.wrapping_sub(tsc(first)?));
-    vcpus.try_for_each(|vcpu| offset_call(vcpu, SET_DEVICE_ATTR, &mut offset))
+    let present_offset = tsc_offset(first)?;
+    let change = value.wrapping_sub(tsc(first)?);
+    let mut offset = present_offset.wrapping_add(change);
+    vcpus.try_for_each(|vcpu| offset_call(vcpu, KVM_SET_DEVICE_ATTR(), &mut offset))
 }
 
 pub fn tsc_offset(vcpu: &VcpuFd) -> Result<u64> {
     let mut offset = 0;
-    offset_call(vcpu, GET_DEVICE_ATTR, &mut offset).map(|()| offset)
+    offset_call(vcpu, KVM_GET_DEVICE_ATTR(), &mut offset)?;
+    Ok(offset)
 }
 
-fn offset_call(vcpu: &VcpuFd, request: libc::Ioctl, offset: &mut u64) -> Result<()> {
+fn offset_call(vcpu: &VcpuFd, request: libc::c_ulong, offset: &mut u64) -> Result<()> {
     let attribute = kvm_device_attr {
         flags: 0,
         group: KVM_VCPU_TSC_CTRL,
@@ -99,8 +145,48 @@ fn offset_call(vcpu: &VcpuFd, request: libc::Ioctl, offset: &mut u64) -> Result<
         addr: std::ptr::from_mut(offset).expose_provenance() as u64,
     };
     // SAFETY: KVM reads `attribute`, and reads or writes the 64 bits that it points to.
-    match unsafe { libc::ioctl(vcpu.as_raw_fd(), request, &raw const attribute) } {
+    match unsafe { ioctl_with_ref(vcpu, request, &attribute) } {
         0 => Ok(()),
         _ => Err(refused("move the TSC (this needs Linux 5.16)")(kvm_ioctls::Error::last())),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_snapshot_holds_only_msrs_that_ramet_would_save() {
+        const LSTAR: u32 = 0xc000_0082;
+        const HYPER_V_HYPERCALL: u32 = 0x4000_0001;
+        const AMD_COUNTER: u32 = 0xc001_0200;
+        const WALL_CLOCK: u32 = 0x4b56_4d00;
+        let offered = offered_of(&[LSTAR, TSC, HYPER_V_HYPERCALL, AMD_COUNTER, WALL_CLOCK]);
+        for (index, passes) in [
+            (LSTAR, true),
+            (MTRR_DEFAULT_TYPE, true),
+            (TSC, false),
+            (HYPER_V_HYPERCALL, false),
+            (AMD_COUNTER, false),
+            (WALL_CLOCK, false),
+            (EFER, false),
+        ] {
+            assert_eq!(check_indices(&[LSTAR, index], &offered).is_ok(), passes, "{index:#x}");
+        }
+    }
+
+    #[test]
+    fn no_value_turns_on_nested_virtualization() {
+        for (index, value, passes) in [
+            (FEATURE_CONTROL, 0b001, true),
+            (FEATURE_CONTROL, 0b011, false),
+            (FEATURE_CONTROL, 0b101, false),
+            (EFER, 0xd01, true),
+            (EFER, 0xd01 | SVM_ENABLE, false),
+            (MISC_ENABLE, u64::MAX, true),
+        ] {
+            assert_eq!(check_values(&[index], &[value]).is_ok(), passes, "{index:#x}: {value:#x}");
+        }
+        assert!(check_values(&[MISC_ENABLE, EFER], &[0]).is_err());
     }
 }

@@ -1,21 +1,24 @@
-//! The stored form of a KVM VM's CPUs. The kernel's structs are kept as their bytes.
-#![expect(unsafe_code, reason = "the XSAVE area has a variable size")]
+//! The stored form of a KVM VM's CPUs.
+//!
+//! These types are version 1 of their sections, so their fields may not change. The kernel's structs
+//! are kept as their bytes, which its ABI fixes, and not as a dependency would serialize them.
 
-use std::os::fd::AsRawFd;
-
-use kvm_bindings::{KVM_VCPUEVENT_VALID_NMI_PENDING, KVM_VCPUEVENT_VALID_SIPI_VECTOR, kvm_xsave};
-use ramet_snapshot::Section;
+use kvm_bindings::{
+    KVM_VCPUEVENT_VALID_NMI_PENDING, KVM_VCPUEVENT_VALID_SIPI_VECTOR, kvm_debugregs,
+    kvm_lapic_state, kvm_mp_state, kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xcrs,
+};
+use ramet_snapshot::{Section, Sections};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::cpuid::Leaves;
-use super::{KvmVcpu, msr, refused};
-use crate::{Error, Result};
+use super::error::refused;
+use super::vcpu::KvmVcpu;
+use super::{msr, xsave};
+use crate::{Error, Platform, Result};
 
-const GET_XSAVE: libc::Ioctl = 0x9000_aea4;
-const SET_XSAVE: libc::Ioctl = 0x5000_aea5;
-const GET_XSAVE2: libc::Ioctl = 0x9000_aecf;
+const CR4_VMX_ENABLE: u64 = 1 << 13;
 
 /// What is fixed at boot, for the VM and all its descendants.
 #[derive(Debug, Serialize, Deserialize)]
@@ -50,45 +53,102 @@ pub struct VcpuState {
     pub msrs: Vec<u64>,
     lapic: ByteBuf,
     registers: ByteBuf,
-    special: ByteBuf,
+    pub special: ByteBuf,
     xsave: ByteBuf,
     xcrs: ByteBuf,
     debug: ByteBuf,
     events: ByteBuf,
 }
 
-pub fn save(vcpu: &KvmVcpu, msrs: &[u32]) -> Result<VcpuState> {
-    let fd = &vcpu.fd;
-    // The order matters. Reading the run state takes pending INITs, which change the rest. A timer
-    // that fires meanwhile is seen either as a deadline, or after that in the APIC.
-    Ok(VcpuState {
-        run_state: bytes(fd.get_mp_state())?,
-        msrs: msr::read(fd, msrs)?,
-        lapic: bytes(fd.get_lapic())?,
-        registers: bytes(fd.get_regs())?,
-        special: bytes(fd.get_sregs())?,
-        xsave: get_xsave(vcpu)?,
-        xcrs: bytes(fd.get_xcrs())?,
-        debug: bytes(fd.get_debug_regs())?,
-        events: bytes(fd.get_vcpu_events())?,
-    })
+/// A [`VcpuState`] that has been decoded, and found to turn on nothing that Ramet hides.
+pub struct Checked<'a> {
+    run_state: kvm_mp_state,
+    msr_indices: &'a [u32],
+    msr_values: &'a [u64],
+    lapic: kvm_lapic_state,
+    registers: kvm_regs,
+    special: kvm_sregs,
+    xsave: &'a [u8],
+    xcrs: kvm_xcrs,
+    debug: kvm_debugregs,
+    events: kvm_vcpu_events,
 }
 
-pub fn restore(vcpu: &KvmVcpu, state: &VcpuState, msrs: &[u32]) -> Result<()> {
-    let fd = &vcpu.fd;
-    // The order matters. The special registers set the APIC's mode, the APIC sets the timer's, and
-    // the deadline MSR is dropped unless the timer is in deadline mode.
-    fd.set_sregs(&parse(&state.special)?).map_err(refused("set the control registers"))?;
-    fd.set_regs(&parse(&state.registers)?).map_err(refused("set the registers"))?;
-    fd.set_xcrs(&parse(&state.xcrs)?).map_err(refused("set XCR0"))?;
-    set_xsave(vcpu, &state.xsave)?;
-    fd.set_debug_regs(&parse(&state.debug)?).map_err(refused("set the debug registers"))?;
-    fd.set_lapic(&parse(&state.lapic)?).map_err(refused("set the local APIC"))?;
-    msr::write(fd, msrs, &state.msrs)?;
-    let mut events: kvm_bindings::kvm_vcpu_events = parse(&state.events)?;
-    events.flags |= KVM_VCPUEVENT_VALID_NMI_PENDING | KVM_VCPUEVENT_VALID_SIPI_VECTOR;
-    fd.set_vcpu_events(&events).map_err(refused("set pending events"))?;
-    fd.set_mp_state(parse(&state.run_state)?).map_err(refused("set the run state"))
+/// Decodes and checks every KVM section. It needs neither KVM nor the CPU that they were saved on.
+pub fn check_sections(sections: &Sections) -> Result<()> {
+    let model: Model = sections.get()?;
+    model.leaves.check()?;
+    for vcpu in sections.get::<Saved>()?.vcpus {
+        vcpu.check(&model.msrs)?;
+    }
+    Ok(())
+}
+
+/// What the guest in these sections has been shown, and so needs of a host.
+pub fn required_platform(sections: &Sections) -> Result<Platform> {
+    Ok(sections.get::<Model>()?.leaves.platform())
+}
+
+impl VcpuState {
+    pub fn save(vcpu: &KvmVcpu, msr_indices: &[u32]) -> Result<Self> {
+        let fd = &vcpu.fd;
+        // The order matters. Reading the run state takes pending INITs, which change the rest. A
+        // timer that fires meanwhile is seen either as a deadline, or after that in the APIC.
+        Ok(Self {
+            run_state: bytes(fd.get_mp_state())?,
+            msrs: msr::read(fd, msr_indices)?,
+            lapic: bytes(fd.get_lapic())?,
+            registers: bytes(fd.get_regs())?,
+            special: bytes(fd.get_sregs())?,
+            xsave: xsave::get(fd, vcpu.xsave_size)?.into(),
+            xcrs: bytes(fd.get_xcrs())?,
+            debug: bytes(fd.get_debug_regs())?,
+            events: bytes(fd.get_vcpu_events())?,
+        })
+    }
+
+    pub fn check<'a>(&'a self, msr_indices: &'a [u32]) -> Result<Checked<'a>> {
+        msr::check_values(msr_indices, &self.msrs)?;
+        // KVM does not hold what the host writes to these registers to the guest's CPUID.
+        let special: kvm_sregs = parse(&self.special)?;
+        msr::check_values(&[msr::EFER], &[special.efer])?;
+        if special.cr4 & CR4_VMX_ENABLE != 0 {
+            return Err(Error::NotOffered("nested virtualization turned on in CR4".into()));
+        }
+        if self.xsave.len() < xsave::MIN_BYTES {
+            return Err(xsave::wrong_size());
+        }
+        Ok(Checked {
+            run_state: parse(&self.run_state)?,
+            msr_indices,
+            msr_values: &self.msrs,
+            lapic: parse(&self.lapic)?,
+            registers: parse(&self.registers)?,
+            special,
+            xsave: &self.xsave,
+            xcrs: parse(&self.xcrs)?,
+            debug: parse(&self.debug)?,
+            events: parse(&self.events)?,
+        })
+    }
+}
+
+impl Checked<'_> {
+    pub fn restore(mut self, vcpu: &KvmVcpu) -> Result<()> {
+        let fd = &vcpu.fd;
+        // The order matters. The special registers set the APIC's mode, the APIC sets the timer's,
+        // and the deadline MSR is dropped unless the timer is in deadline mode.
+        fd.set_sregs(&self.special).map_err(refused("set the control registers"))?;
+        fd.set_regs(&self.registers).map_err(refused("set the registers"))?;
+        fd.set_xcrs(&self.xcrs).map_err(refused("set XCR0"))?;
+        xsave::set(fd, vcpu.xsave_size, self.xsave)?;
+        fd.set_debug_regs(&self.debug).map_err(refused("set the debug registers"))?;
+        fd.set_lapic(&self.lapic).map_err(refused("set the local APIC"))?;
+        msr::write(fd, self.msr_indices, self.msr_values)?;
+        self.events.flags |= KVM_VCPUEVENT_VALID_NMI_PENDING | KVM_VCPUEVENT_VALID_SIPI_VECTOR;
+        fd.set_vcpu_events(&self.events).map_err(refused("set pending events"))?;
+        fd.set_mp_state(self.run_state).map_err(refused("set the run state"))
+    }
 }
 
 fn bytes<T: IntoBytes + Immutable>(
@@ -101,31 +161,4 @@ fn parse<T: FromBytes>(bytes: &[u8]) -> Result<T> {
     let wrong_size =
         |_| Error::State(format!("its {} has the wrong size", std::any::type_name::<T>()));
     T::read_from_bytes(bytes).map_err(wrong_size)
-}
-
-/// A buffer of the size that this host reads and writes.
-fn xsave_buffer(vcpu: &KvmVcpu) -> Vec<u8> {
-    vec![0; vcpu.xsave_size.max(size_of::<kvm_xsave>())]
-}
-
-fn get_xsave(vcpu: &KvmVcpu) -> Result<ByteBuf> {
-    let mut area = xsave_buffer(vcpu);
-    let request = if vcpu.xsave_size == 0 { GET_XSAVE } else { GET_XSAVE2 };
-    xsave_call(vcpu, request, &mut area).map(|()| area.into())
-}
-
-fn set_xsave(vcpu: &KvmVcpu, saved: &[u8]) -> Result<()> {
-    let mut area = xsave_buffer(vcpu);
-    let room = area.get_mut(..saved.len()).filter(|_| saved.len() >= size_of::<kvm_xsave>());
-    let room = room.ok_or_else(|| Error::State("its XSAVE area has the wrong size".into()))?;
-    room.copy_from_slice(saved);
-    xsave_call(vcpu, SET_XSAVE, &mut area)
-}
-
-fn xsave_call(vcpu: &KvmVcpu, request: libc::Ioctl, area: &mut [u8]) -> Result<()> {
-    // SAFETY: `area` comes from `xsave_buffer`, so it is as large as KVM said that it must be.
-    match unsafe { libc::ioctl(vcpu.fd.as_raw_fd(), request, area.as_mut_ptr()) } {
-        0 => Ok(()),
-        _ => Err(refused("move the FPU's state")(kvm_ioctls::Error::last())),
-    }
 }

@@ -1,14 +1,24 @@
 //! Saved state, on this machine's KVM.
 
+use kvm_bindings::kvm_sregs;
 use ramet_memory::Layout;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::*;
 use crate::{Vcpu, WithVcpus};
 
-fn vm(saved: Option<&Sections>) -> WithVcpus<KvmVm> {
+fn kvm() -> Kvm {
     let device = std::fs::File::options().read(true).write(true).open("/dev/kvm").unwrap();
+    Kvm::new(device.into(), false)
+}
+
+fn try_vm(saved: Option<&Sections>) -> Result<WithVcpus<KvmVm>> {
     let ram = Arc::new(Ram::blank(Layout::plain(64 << 20)).unwrap());
-    Kvm::new(device.into(), false).create_vm(ram, 2, saved, &Default::default()).unwrap()
+    kvm().create_vm(ram, 2, saved, &Default::default())
+}
+
+fn vm(saved: Option<&Sections>) -> WithVcpus<KvmVm> {
+    try_vm(saved).unwrap()
 }
 
 fn save((vm, vcpus): &mut WithVcpus<KvmVm>) -> Sections {
@@ -18,7 +28,7 @@ fn save((vm, vcpus): &mut WithVcpus<KvmVm>) -> Sections {
 }
 
 fn restore(saved: &Sections) -> Result<WithVcpus<KvmVm>> {
-    let (vm, mut vcpus) = vm(Some(saved));
+    let (vm, mut vcpus) = try_vm(Some(saved))?;
     vm.restore(&mut vcpus.iter_mut().collect::<Vec<_>>(), saved)?;
     Ok((vm, vcpus))
 }
@@ -58,4 +68,39 @@ fn asynchronous_page_faults_are_hidden() {
     let leaves = vm(None).0.model.leaves.for_vcpu(0, 1).unwrap();
     let paravirtual = leaves.as_slice().iter().find(|leaf| leaf.function == 0x4000_0001).unwrap();
     assert_eq!(paravirtual.eax & (1 << 4 | 1 << 10 | 1 << 14), 0);
+}
+
+#[test]
+fn control_registers_that_turn_on_nested_virtualization_are_refused() {
+    let sound = save(&mut vm(None));
+    check_sections(&sound).unwrap();
+    let svm: fn(&mut kvm_sregs) = |special| special.efer |= 1 << 12;
+    let vmx: fn(&mut kvm_sregs) = |special| special.cr4 |= 1 << 13;
+    for edit in [svm, vmx] {
+        let mut state: Saved = sound.get().unwrap();
+        let mut special = kvm_sregs::read_from_bytes(&state.vcpus[1].special).unwrap();
+        edit(&mut special);
+        state.vcpus[1].special.copy_from_slice(special.as_bytes());
+        let mut edited = sound.clone();
+        edited.put(&state);
+        for refusal in [restore(&edited).unwrap_err(), check_sections(&edited).unwrap_err()] {
+            assert!(refusal.to_string().contains("nested virtualization"), "{refusal}");
+        }
+    }
+}
+
+#[test]
+fn an_msr_that_ramet_does_not_save_is_never_written() {
+    const WALL_CLOCK: u32 = 0x4b56_4d00;
+    let mut saved = save(&mut vm(None));
+    let mut model: Model = saved.get().unwrap();
+    model.msrs[0] = WALL_CLOCK;
+    saved.put(&model);
+    assert!(restore(&saved).unwrap_err().to_string().contains("MSR 0x4b564d00"));
+}
+
+#[test]
+fn a_booted_guest_requires_what_its_host_offers() {
+    let saved = save(&mut vm(None));
+    assert_eq!(required_platform(&saved).unwrap(), kvm().platform().unwrap());
 }

@@ -3,21 +3,24 @@
 
 use std::cell::Cell;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32};
 use std::sync::{Arc, Once};
 
-use kvm_bindings::{kvm_regs, kvm_segment};
+use kvm_bindings::{kvm_pre_fault_memory, kvm_regs, kvm_segment};
 use kvm_ioctls::{VcpuExit, VcpuFd};
 use ramet_memory::Ram;
 use vm_memory::{GuestAddress, GuestMemoryBackend};
+use vmm_sys_util::ioctl::ioctl_with_mut_ref;
 
-use super::{msr, refused};
+use super::error::refused;
+use super::ioctls::KVM_PRE_FAULT_MEMORY;
+use super::msr;
+use super::xsave::XsaveSize;
 use crate::{Address, Bus, Error, Exit, Kicker, Result, Vcpu};
 
 const KICK_SIGNAL: i32 = libc::SIGUSR1;
-const PRE_FAULT_MEMORY: libc::Ioctl = 0xc040_aed5;
+const CR0_PROTECTED_MODE: u64 = 1;
 
 thread_local! {
     /// The `immediate_exit` flag of the vCPU that this thread is running.
@@ -27,7 +30,7 @@ thread_local! {
 #[derive(Debug)]
 pub struct KvmVcpu {
     pub(super) fd: VcpuFd,
-    pub(super) xsave_size: usize,
+    pub(super) xsave_size: XsaveSize,
     kick: Arc<Kick>,
     ram: Arc<Ram>,
 }
@@ -40,7 +43,7 @@ struct Kick {
 }
 
 impl KvmVcpu {
-    pub(super) fn new(fd: VcpuFd, ram: Arc<Ram>, xsave_size: usize) -> Self {
+    pub(super) fn new(fd: VcpuFd, ram: Arc<Ram>, xsave_size: XsaveSize) -> Self {
         static HANDLER: Once = Once::new();
         HANDLER.call_once(|| {
             // SAFETY: the handler makes one store, through a thread-local that needs no set-up.
@@ -50,7 +53,7 @@ impl KvmVcpu {
     }
 
     /// Tells the guest's watchdogs that the host stopped it. Fails, harmlessly, without kvmclock.
-    pub(super) fn excuse_pause(&self) {
+    pub(super) fn report_pause(&self) {
         _ = self.fd.kvmclock_ctrl();
     }
 
@@ -113,7 +116,8 @@ impl Vcpu for KvmVcpu {
             present: 1,
             ..Default::default()
         };
-        (special.cr0, special.cr4) = (1, 0);
+        special.cr0 = CR0_PROTECTED_MODE;
+        special.cr4 = 0;
         self.fd.set_sregs(&special).map_err(refused("set the control registers"))?;
         let registers =
             kvm_regs { rip: entry.into(), rbx: start_info.into(), rflags: 2, ..Default::default() };
@@ -126,17 +130,16 @@ impl Vcpu for KvmVcpu {
     fn adopt_thread(&mut self) {
         self.fd.set_kvm_immediate_exit(1);
         _ = self.fd.run();
-        // SAFETY: the call has no arguments, and cannot fail.
-        self.kick.thread.store(unsafe { libc::gettid() }, SeqCst);
+        self.kick.thread.store(rustix::thread::gettid().as_raw_pid(), SeqCst);
     }
 
     /// It takes Linux 6.11 and two-level paging. Whatever else fails, the guest's own fault reports.
     fn pre_fault(&mut self, addresses: &[Range<u64>]) {
         for range in addresses {
-            let mut request = [range.start, range.end - range.start, 0, 0, 0, 0, 0, 0];
-            // SAFETY: KVM reads and updates `request`, which is a `struct kvm_pre_fault_memory`.
-            if unsafe { libc::ioctl(self.fd.as_raw_fd(), PRE_FAULT_MEMORY, &raw mut request) } != 0
-            {
+            let size = range.end - range.start;
+            let mut request = kvm_pre_fault_memory { gpa: range.start, size, ..Default::default() };
+            // SAFETY: KVM reads and updates `request`, and nothing else of ours.
+            if unsafe { ioctl_with_mut_ref(&self.fd, KVM_PRE_FAULT_MEMORY(), &mut request) } != 0 {
                 return;
             }
         }
