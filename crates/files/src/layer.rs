@@ -99,7 +99,7 @@ impl Layer<'_> {
         content: &mut Reader<impl Read>,
     ) -> io::Result<()> {
         let Kind::HardLink(target) = &entry.kind else {
-            return node::create(CWD, path, &entry.kind, content, &mut self.buffer).map(drop);
+            return node::create(CWD, path, &entry.kind, content, &mut self.buffer);
         };
         let target = clean(target);
         let (parent, name) = target

@@ -1,12 +1,15 @@
 //! Tar streams to and from file trees: image layers inside the guest, and `cp` on both sides of it.
 
+mod content;
 mod entry;
 mod layer;
 mod node;
 mod pack;
 mod reader;
 mod records;
+mod replacement;
 mod sparse;
+mod temporary;
 mod unpack;
 mod writer;
 mod written;
@@ -16,8 +19,11 @@ use std::path::Path;
 
 pub use entry::{Entry, Kind};
 pub use layer::{apply_layer, clean};
+pub use node::read_xattrs;
 pub use pack::{pack, pack_root, walk};
 pub use reader::Reader;
+pub use replacement::{Method, Replacement};
+pub use temporary::is_temporary_name;
 pub use unpack::unpack;
 pub use writer::Writer;
 

@@ -17,37 +17,23 @@ use crate::reader::Reader;
 
 pub(crate) const BUFFER: usize = 256 << 10;
 /// Linux's limit on an attribute's value, and on the list of a file's attributes.
-pub(crate) const XATTR_MAX: usize = 64 << 10;
+const XATTR_MAX: usize = 64 << 10;
 
-/// Creates `name`, private to its owner, and fails if it exists. A file is filled and returned.
+/// Creates `name`, private to its owner, and fails if it exists. A file is filled.
 pub(crate) fn create(
     folder: BorrowedFd,
     name: &Path,
     kind: &Kind,
     content: &mut Reader<impl Read>,
     buffer: &mut [u8],
-) -> io::Result<Option<File>> {
+) -> io::Result<()> {
     let private = Mode::RUSR | Mode::WUSR;
     let node =
         |kind, major, minor| fs::mknodat(folder, name, kind, private, fs::makedev(major, minor));
     match *kind {
         Kind::File { .. } => {
-            let mut file = File::from(fs::openat(
-                folder,
-                name,
-                OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC,
-                private,
-            )?);
-            loop {
-                if let Some(end) = content.skip_hole() {
-                    file.set_len(end)?;
-                    file.seek(SeekFrom::Start(end))?;
-                }
-                match content.read(buffer)? {
-                    0 => return Ok(Some(file)),
-                    count => file.write_all(&buffer[..count])?,
-                }
-            }
+            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+            fill(&fs::openat(folder, name, flags, private)?.into(), content, buffer)?;
         }
         Kind::Folder => fs::mkdirat(folder, name, Mode::RWXU)?,
         Kind::Symlink(ref target) => fs::symlinkat(target, folder, name)?,
@@ -56,16 +42,33 @@ pub(crate) fn create(
         Kind::BlockDevice { major, minor } => node(FileType::BlockDevice, major, minor)?,
         Kind::HardLink(_) => return Err(invalid("a hard link needs its target resolved")),
     }
-    Ok(None)
+    Ok(())
+}
+
+/// Writes the content of the reader's latest entry to an empty file, keeping its holes.
+pub(crate) fn fill(
+    mut file: &File,
+    content: &mut Reader<impl Read>,
+    buffer: &mut [u8],
+) -> io::Result<()> {
+    loop {
+        if let Some(end) = content.skip_hole() {
+            file.set_len(end)?;
+            file.seek(SeekFrom::Start(end))?;
+        }
+        match content.read(buffer)? {
+            0 => return Ok(()),
+            count => file.write_all(&buffer[..count])?,
+        }
+    }
+}
+
+pub(crate) fn timestamps(time: Timespec) -> Timestamps {
+    Timestamps { last_access: time, last_modification: time }
 }
 
 pub(crate) fn set_time(folder: BorrowedFd, name: &Path, time: Timespec) -> io::Result<()> {
-    Ok(fs::utimensat(
-        folder,
-        name,
-        &Timestamps { last_access: time, last_modification: time },
-        AtFlags::SYMLINK_NOFOLLOW,
-    )?)
+    Ok(fs::utimensat(folder, name, &timestamps(time), AtFlags::SYMLINK_NOFOLLOW)?)
 }
 
 /// The names of the extended attributes of `path` that belong in an image.
@@ -81,6 +84,16 @@ pub(crate) fn xattr_names(path: &Path) -> io::Result<Vec<OsString>> {
         .filter(|name| is_portable(name))
         .map(ToOwned::to_owned)
         .collect())
+}
+
+/// The names and values of the extended attributes of `path`, other than the machine's own labels.
+pub fn read_xattrs(path: &Path) -> io::Result<Vec<(OsString, Vec<u8>)>> {
+    let read = |name| {
+        let mut value = Vec::with_capacity(XATTR_MAX);
+        fs::lgetxattr(path, &name, spare_capacity(&mut value))?;
+        Ok((name, value))
+    };
+    xattr_names(path)?.into_iter().map(read).collect()
 }
 
 /// Labels and NFS lists describe the machine that built the image, not the image.

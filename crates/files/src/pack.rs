@@ -8,21 +8,27 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use rustix::buffer::spare_capacity;
-use rustix::fs::{FileType, Timespec, lgetxattr, major, minor};
+use rustix::fs::{FileType, Timespec, major, minor};
 
+use crate::content::Content;
 use crate::entry::{Entry, Kind};
 use crate::writer::Writer;
 use crate::{about, node};
 
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    Copy,
+    Layer,
+}
+
 /// Packs `source` under its own name, or its content alone if it is spelled `FOLDER/.`. Links are kept, not followed.
 pub fn pack(source: &Path, output: impl Write) -> io::Result<()> {
-    write_tree(source, Path::new(top_name(source).unwrap_or(".".as_ref())), false, output)
+    write_tree(source, Path::new(top_name(source).unwrap_or(".".as_ref())), Purpose::Copy, output)
 }
 
 /// Packs the content of `root` as an image layer, extended attributes included.
 pub fn pack_root(root: &Path, output: impl Write) -> io::Result<()> {
-    write_tree(&root.join("."), Path::new("."), true, output)
+    write_tree(&root.join("."), Path::new("."), Purpose::Layer, output)
 }
 
 /// The name that [`pack`] gives to `source`, or none if it packs only the content.
@@ -54,7 +60,7 @@ pub fn walk(
     Ok(())
 }
 
-fn write_tree(source: &Path, top: &Path, with_xattrs: bool, output: impl Write) -> io::Result<()> {
+fn write_tree(source: &Path, top: &Path, purpose: Purpose, output: impl Write) -> io::Result<()> {
     let mut writer = Writer::new(BufWriter::with_capacity(node::BUFFER, output));
     let mut first_names: HashMap<(u64, u64), PathBuf> = HashMap::new();
     walk(source, |path, status| {
@@ -82,17 +88,18 @@ fn write_tree(source: &Path, top: &Path, with_xattrs: bool, output: impl Write) 
             mtime,
             ..Entry::new(name, kind, status.mode() & 0o7777)
         };
-        if with_xattrs {
-            for name in node::xattr_names(path)? {
-                let mut value = Vec::with_capacity(node::XATTR_MAX);
-                lgetxattr(path, &name, spare_capacity(&mut value))?;
-                entry.xattrs.push((name, value));
-            }
+        if purpose == Purpose::Layer {
+            entry.xattrs = node::read_xattrs(path)?;
         }
-        if entry.size() == 0 {
-            writer.append(&entry, io::empty())
-        } else {
-            writer.append(&entry, File::open(path)?)
+        match (&mut entry.kind, purpose) {
+            (Kind::File { size }, Purpose::Copy) => {
+                let content = Content::open(path)?;
+                *size = content.size;
+                writer.append(&entry, content.bytes)
+            }
+            // A root file system is at rest, and has empty lock files that only root may open.
+            (Kind::File { size: 1.. }, Purpose::Layer) => writer.append(&entry, File::open(path)?),
+            _ => writer.append(&entry, io::empty()),
         }
     })?;
     writer.finish().map(drop)

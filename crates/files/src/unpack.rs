@@ -4,8 +4,9 @@
 //! the archive nor what an earlier one left behind can redirect a write.
 
 use std::ffi::OsStr;
-use std::io::{self, BufReader, ErrorKind, Read};
-use std::os::fd::{AsFd, OwnedFd};
+use std::fs::File;
+use std::io::{self, BufReader, Read};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Timespec};
@@ -14,6 +15,8 @@ use rustix::io::Errno;
 use crate::entry::{Entry, Kind};
 use crate::pack::top_name;
 use crate::reader::Reader;
+use crate::replacement::Replacement;
+use crate::temporary::TemporaryName;
 use crate::{about, invalid, node};
 
 const FOLDER: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
@@ -23,7 +26,7 @@ const FOLDER: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLO
 ///
 /// `source` is the path that was given to [`pack`](crate::pack), and the stream may hold nothing else.
 /// Without it, any archive is unpacked into the folder `destination`. Files belong to the caller,
-/// set-ID bits are dropped, and device nodes are refused.
+/// set-ID bits are dropped, and device nodes are refused. Each file is replaced whole or not at all.
 pub fn unpack(input: impl Read, source: Option<&Path>, destination: &Path) -> io::Result<()> {
     let mut reader = Reader::new(BufReader::with_capacity(node::BUFFER, input));
     // A source that does not exist should leave no trace, so wait for its first entry.
@@ -45,6 +48,8 @@ struct Target<'a> {
     root: OwnedFd,
     /// The only top name that the stream may use, and the name it gets under `root`.
     rename: Option<(&'a OsStr, &'a OsStr)>,
+    /// The name under `root` that the caller gave, unless the destination is `root` itself.
+    destination_file: Option<&'a Path>,
     /// New folders that are still being filled, outermost first. They get their mode and time afterwards.
     open_folders: Vec<(PathBuf, Mode, Timespec)>,
     buffer: Vec<u8>,
@@ -61,13 +66,20 @@ impl<'a> Target<'a> {
         }
         let names_folder =
             destination.is_dir() || destination.as_os_str().as_encoded_bytes().ends_with(b"/");
-        let (root, rename) = match (top, destination.parent().zip(destination.file_name())) {
-            (Some(top), Some((parent, name))) if !names_folder => (parent, Some((top, name))),
-            _ => (destination, top.map(|top| (top, top))),
+        let (root, destination_file) = match (destination.parent(), destination.file_name()) {
+            (Some(parent), Some(name)) if top.is_some() && !names_folder => (parent, Some(name)),
+            _ => (destination, None),
         };
+        let rename = top.map(|top| (top, destination_file.unwrap_or(top)));
         std::fs::create_dir_all(root)?;
         let root = fs::openat(CWD, Path::new(".").join(root), FOLDER, Mode::empty())?;
-        Ok(Self { root, rename, open_folders: Vec::new(), buffer: vec![0; node::BUFFER] })
+        Ok(Self {
+            root,
+            rename,
+            destination_file: destination_file.map(Path::new),
+            open_folders: Vec::new(),
+            buffer: vec![0; node::BUFFER],
+        })
     }
 
     /// Where an archive's path goes, relative to the root.
@@ -139,53 +151,62 @@ impl<'a> Target<'a> {
         }
         self.close_folders(Some(&path))?;
         let (parent, name) = self.open_parent(&path)?;
-        let link =
-            if let Kind::HardLink(target) = &entry.kind { Some(self.place(target)?) } else { None };
-        let link = link.as_deref().map(|target| self.open_parent(target)).transpose()?;
-        let mut create = || match &link {
-            Some((folder, target)) => {
-                Ok(fs::linkat(folder, *target, &parent, name, AtFlags::empty()).map(|()| None)?)
-            }
-            None => node::create(parent.as_fd(), name, &entry.kind, content, &mut self.buffer),
+        let parent = parent.as_fd();
+        let mode = permissions(entry);
+        let existing = match fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW) {
+            Err(Errno::NOENT) => None,
+            status => Some(FileType::from_raw_mode(status?.st_mode)),
         };
-        let file = match create() {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-                let existing = FileType::from_raw_mode(
-                    fs::statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode,
-                );
-                match (existing, entry.kind == Kind::Folder) {
-                    (FileType::Directory, true) => return Ok(()),
-                    (FileType::RegularFile | FileType::Symlink | FileType::Fifo, false) => {
-                        fs::unlinkat(&parent, name, AtFlags::empty())?
-                    }
-                    _ => {
-                        return Err(invalid(
-                            "the destination has something of another type by that name; remove \
-                             it first",
-                        ));
-                    }
-                }
-                create()?
+        let is_the_destination = self.destination_file == Some(&path);
+        match (&entry.kind, existing) {
+            (Kind::Folder, Some(FileType::Directory)) => Ok(()),
+            (Kind::Folder, None) => {
+                node::create(parent, name, &entry.kind, content, &mut self.buffer)?;
+                self.open_folders.push((path.clone(), mode, entry.mtime));
+                Ok(())
             }
-            result => result?,
-        };
-        let mode = Mode::from_raw_mode(entry.mode & 0o1777);
-        match (&entry.kind, file) {
-            (Kind::HardLink(_), _) => return Ok(()),
-            (Kind::Folder, _) => self.open_folders.push((path.clone(), mode, entry.mtime)),
-            (Kind::Fifo, _) => fs::fchmod(
-                fs::openat(
-                    &parent,
-                    name,
-                    OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::CLOEXEC,
-                    Mode::empty(),
-                )?,
-                mode,
-            )?,
-            (_, Some(file)) => fs::fchmod(file, mode)?,
-            (_, None) => {}
+            (
+                Kind::File { .. },
+                Some(FileType::Fifo | FileType::CharacterDevice | FileType::BlockDevice),
+            ) if is_the_destination => write_to_special_file(parent, name, content),
+            (Kind::Folder, Some(_)) => Err(another_type()),
+            (_, Some(other)) if !(other.is_file() || other.is_symlink() || other.is_fifo()) => {
+                Err(another_type())
+            }
+            (Kind::File { .. }, _) => {
+                let replacement = Replacement::begin(parent, name, Mode::RUSR | Mode::WUSR)?;
+                node::fill(replacement.file(), content, &mut self.buffer)?;
+                fs::fchmod(replacement.file(), mode)?;
+                fs::futimens(replacement.file(), &node::timestamps(entry.mtime))?;
+                replacement.commit().map(drop)
+            }
+            (_, None) => self.create_link_or_fifo(parent, name, entry, content),
+            (_, Some(_)) => {
+                let temporary = TemporaryName::new(parent)?;
+                self.create_link_or_fifo(parent, temporary.name(), entry, content)?;
+                Ok(temporary.rename_to(name)?)
+            }
         }
-        node::set_time(parent.as_fd(), name, entry.mtime)
+    }
+
+    fn create_link_or_fifo(
+        &mut self,
+        parent: BorrowedFd,
+        name: &Path,
+        entry: &Entry,
+        content: &mut Reader<impl Read>,
+    ) -> io::Result<()> {
+        if let Kind::HardLink(target) = &entry.kind {
+            let target = self.place(target)?;
+            let (folder, target) = self.open_parent(&target)?;
+            return Ok(fs::linkat(folder, target, parent, name, AtFlags::empty())?);
+        }
+        node::create(parent, name, &entry.kind, content, &mut self.buffer)?;
+        if entry.kind == Kind::Fifo {
+            let flags = OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+            fs::fchmod(fs::openat(parent, name, flags, Mode::empty())?, permissions(entry))?;
+        }
+        node::set_time(parent, name, entry.mtime)
     }
 
     /// Finishes the open folders that do not contain `next`.
@@ -194,9 +215,37 @@ impl<'a> Target<'a> {
             self.open_folders.pop_if(|(path, ..)| !next.is_some_and(|next| next.starts_with(path)))
         {
             let folder = self.open_folder(&path)?;
-            node::set_time(folder.as_fd(), Path::new("."), mtime)?;
+            fs::futimens(&folder, &node::timestamps(mtime))?;
             fs::fchmod(folder, mode)?;
         }
         Ok(())
     }
+}
+
+/// The entry's mode, without set-ID bits.
+fn permissions(entry: &Entry) -> Mode {
+    Mode::from_raw_mode(entry.mode & 0o1777)
+}
+
+fn another_type() -> io::Error {
+    invalid("the destination has something of another type by that name; remove it first")
+}
+
+/// Writes to a device or a FIFO that the user named as the destination, such as `/dev/null`.
+fn write_to_special_file(
+    folder: BorrowedFd,
+    name: &Path,
+    content: &mut impl Read,
+) -> io::Result<()> {
+    // Waiting for a reader could take for ever, if it was a guest that put the FIFO there.
+    let flags =
+        OFlags::WRONLY | OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let file = match fs::openat(folder, name, flags, Mode::empty()) {
+        Err(Errno::NXIO) => {
+            return Err(invalid("the destination is a FIFO or a device that nothing reads"));
+        }
+        file => file?,
+    };
+    fs::fcntl_setfl(&file, OFlags::empty())?;
+    io::copy(content, &mut File::from(file)).map(drop)
 }

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::io::Read;
+use std::io::{Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use ramet_files::{Entry, Kind, Reader, Writer, apply_layer, pack, pack_root, unpack};
 use tempfile::tempdir;
@@ -310,5 +310,111 @@ fn damaged_archives_are_refused_with_a_reason() {
         let error =
             apply_layer(bytes.as_slice(), tempdir().unwrap().path()).unwrap_err().to_string();
         assert!(error.contains(reason), "{error}");
+    }
+}
+
+fn names_in(folder: &Path) -> Vec<PathBuf> {
+    describe(folder).into_keys().skip(1).collect()
+}
+
+#[test]
+fn an_entry_that_fails_leaves_the_old_file_and_nothing_else() {
+    let cut_off = archive(&[file("f")])[..514].to_vec();
+    for broken in [cut_off, archive(&[hard_link("f", "missing")])] {
+        let work = tempdir().unwrap();
+        unpack(broken.as_slice(), None, work.path()).unwrap_err();
+        assert!(names_in(work.path()).is_empty());
+        fs::write(work.path().join("f"), "old").unwrap();
+        unpack(broken.as_slice(), None, work.path()).unwrap_err();
+        assert_eq!(names_in(work.path()), [Path::new("./f")]);
+        assert_eq!(fs::read(work.path().join("f")).unwrap(), b"old");
+    }
+}
+
+#[test]
+fn a_second_copy_replaces_every_kind_of_entry_and_leaves_no_other_name() {
+    let pipe = Entry::new("pipe", Kind::Fifo, 0o640);
+    let tree =
+        archive(&[file("f"), hard_link("h", "f"), hard_link("h", "f"), link("l", "f"), pipe]);
+    let work = tempdir().unwrap();
+    unpack(tree.as_slice(), None, work.path()).unwrap();
+    let first = describe(work.path());
+    unpack(tree.as_slice(), None, work.path()).unwrap();
+    assert_eq!(describe(work.path()), first);
+    assert_eq!(first.len(), 5);
+}
+
+#[test]
+fn a_fifo_that_is_the_destination_is_written_to_if_something_reads_it() {
+    let work = tempdir().unwrap();
+    run(work.path(), &["mkfifo", "pipe"]);
+    let pipe = work.path().join("pipe");
+    let copy = || unpack(archive(&[file("f")]).as_slice(), Some(Path::new("f")), &pipe);
+    assert!(copy().unwrap_err().to_string().contains("nothing reads"));
+    let mut reader = fs::File::options().read(true).write(true).open(&pipe).unwrap();
+    copy().unwrap();
+    let mut received = [0; 5];
+    reader.read_exact(&mut received).unwrap();
+    assert_eq!(&received, b"hello");
+}
+
+fn only_content(packed: &[u8]) -> Vec<u8> {
+    let mut reader = Reader::new(packed);
+    reader.next_entry().unwrap();
+    let mut content = Vec::new();
+    reader.read_to_end(&mut content).unwrap();
+    content
+}
+
+#[test]
+fn a_file_whose_stated_size_is_wrong_is_packed_by_its_content() {
+    // Its environment is a file of several buffers' length, whose stated size is 0.
+    let variables = (0..8).map(|index| (format!("V{index}"), "x".repeat(100_000)));
+    let mut cat = Command::new("cat");
+    let mut cat = cat.envs(variables).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    cat.stdin.as_mut().unwrap().write_all(b".").unwrap();
+    cat.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    let long = format!("/proc/{}/environ", cat.id());
+    for path in ["/proc/version", "/sys/devices/system/cpu/online", &long] {
+        let mut packed = Vec::new();
+        pack(Path::new(path), &mut packed).unwrap();
+        assert!(only_content(&packed) == fs::read(path).unwrap(), "{path}");
+    }
+    cat.wait().unwrap();
+}
+
+/// Gives a file a new length as soon as the first of its content has been packed.
+struct Resizer {
+    file: fs::File,
+    length: u64,
+    packed: Vec<u8>,
+}
+
+impl Write for Resizer {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.file.set_len(self.length)?;
+        self.packed.write(bytes)
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+#[test]
+fn a_file_that_grows_is_copied_as_it_was_and_one_that_shrinks_is_not_copied() {
+    let work = tempdir().unwrap();
+    let source = work.path().join("source");
+    let destination = work.path().join("destination");
+    let content = vec![7; 2 << 20];
+    for (length, is_copied) in [(1 << 20, false), (3 << 20, true)] {
+        fs::write(&source, &content).unwrap();
+        fs::write(&destination, "old").unwrap();
+        let file = fs::File::options().write(true).open(&source).unwrap();
+        let mut output = Resizer { file, length, packed: Vec::new() };
+        assert_eq!(pack(&source, &mut output).is_ok(), is_copied);
+        let unpacked = unpack(output.packed.as_slice(), Some(&source), &destination);
+        assert_eq!(unpacked.is_ok(), is_copied);
+        assert!(fs::read(&destination).unwrap() == if is_copied { &content[..] } else { b"old" });
     }
 }

@@ -1,6 +1,7 @@
 //! Files into and out of a guest, as tar streams through tools that are built into its agent.
 
 use std::ffi::OsStr;
+use std::fmt::Display;
 use std::io::{self, BufRead, Cursor, Read, Write};
 use std::path::Path;
 
@@ -16,13 +17,14 @@ impl Ramet {
         source.symlink_metadata().cannot(format_args!("copy {}", source.display()))?;
         let unpack = tool(["unpack".as_ref(), destination.as_os_str(), source.as_os_str()]);
         self.feed(vm, unpack, |input| ramet_files::pack(source, input))
-            .cannot(format_args!("copy {} into {vm}", source.display()))
+            .map_err(|cause| cannot_copy(format_args!("{} into {vm}", source.display()), &cause))
     }
 
     /// Unpacks a tar stream into a folder of a guest.
     pub fn copy_tar_in(&self, tar: &mut dyn Read, vm: &Name, folder: &Path) -> Result<()> {
         let unpack = tool(["unpack".as_ref(), folder.as_os_str()]);
-        self.feed(vm, unpack, |input| pour(tar, input)).cannot(format_args!("copy into {vm}"))
+        self.feed(vm, unpack, |input| pour(tar, input))
+            .map_err(|cause| cannot_copy(format_args!("into {vm}"), &cause))
     }
 
     /// The reverse of [`Self::copy_in`]. Whatever the guest sends, nothing is written outside
@@ -70,6 +72,11 @@ impl Ramet {
             _ => output.and_then(verdict),
         }
     }
+}
+
+/// Keeps the kind of `cause`, by which a caller tells a missing or paused VM from a failed copy.
+fn cannot_copy(what: impl Display, cause: &Error) -> Error {
+    Error::new(cause.kind(), format_args!("cannot copy {what}: {cause}"))
 }
 
 /// A command that runs a tool of the agent.

@@ -34,6 +34,7 @@ pub enum Request {
         path: String,
     },
     /// Followed by [`Request::Data`]s and [`Request::Done`]. Answered with [`Reply::Entry`].
+    /// Since version 2, the file stays as it was unless [`Request::Done`] arrives.
     Write {
         path: String,
         metadata: BTreeMap<String, String>,

@@ -1,6 +1,12 @@
 //! `cp`, `run --copy` and `run --copy-out`.
 
-use crate::common::{Home, refusal, scaled, stdout};
+use std::io::Write;
+use std::path::Path;
+use std::process::Stdio;
+
+use ramet_manager::ErrorKind;
+
+use crate::common::{Home, eventually, refusal, scaled, stdout};
 use crate::registry::shell;
 use crate::{warm, warm_clone};
 
@@ -59,4 +65,75 @@ fn run_copies_in_before_its_command_and_out_even_if_that_fails() {
     assert_eq!(output.status.code(), Some(3));
     assert!(String::from_utf8_lossy(&output.stderr).contains("/nonesuch"));
     assert_eq!(shell(work.path(), "cat out"), "question\nwarm");
+}
+
+#[test]
+fn an_interrupted_copy_leaves_the_old_file_in_either_direction() {
+    let (vm, work) = (warm_clone(), tempfile::tempdir().unwrap());
+    vm.sh("mkdir /in; echo old > /in/f; truncate -s 150M /big");
+    shell(work.path(), "head -c 2M /dev/zero > f; tar -cf f.tar f; mkdir out; echo old > out/f");
+
+    let mut into = vm.home.command(&format!("cp - {vm}:/in"));
+    let mut into = into.stdin(Stdio::piped()).spawn().unwrap();
+    let archive = std::fs::read(work.path().join("f.tar")).unwrap();
+    into.stdin.as_mut().unwrap().write_all(&archive[..1 << 20]).unwrap();
+    let is_writing = || vm.sh("ls -l /proc/[0-9]*/fd 2>/dev/null; true").contains(" /in/");
+    eventually("the guest is writing", is_writing);
+    into.kill().and_then(|()| into.wait()).unwrap();
+    eventually("the guest has stopped writing", || !is_writing());
+    assert_eq!(vm.sh("ls -A /in; head -c 9 /in/f"), "f\nold");
+
+    let mut out =
+        vm.home.command(&format!("cp {vm}:/big out/f")).current_dir(&work).spawn().unwrap();
+    let open_files = format!("ls -l /proc/{}/fd; true", out.id());
+    eventually("the host is writing", || shell(work.path(), &open_files).contains("/out/"));
+    out.kill().unwrap();
+    assert!(!out.wait().unwrap().success());
+    assert_eq!(shell(work.path(), "ls -A out; head -c 9 out/f"), "f\nold");
+}
+
+#[test]
+fn the_kernels_files_and_mount_points_are_copied_by_their_content() {
+    let (vm, work) = (warm_clone(), tempfile::tempdir().unwrap());
+    let ramet = |line: String| stdout(vm.home.command(&line).current_dir(&work));
+    for path in ["/proc/version", "/sys/devices/system/cpu/online"] {
+        ramet(format!("cp {vm}:{path} f"));
+        assert_eq!(shell(work.path(), "cat f"), vm.sh(&format!("cat {path}")));
+    }
+    shell(work.path(), "echo 17 > value");
+    for path in ["/proc/sys/vm/swappiness", "/etc/hosts", "/dev/null"] {
+        ramet(format!("cp value {vm}:{path}"));
+    }
+    assert_eq!(vm.sh("[ -c /dev/null ] && cat /proc/sys/vm/swappiness /etc/hosts"), "17\n17");
+}
+
+#[test]
+fn a_command_whose_reader_has_gone_says_nothing() {
+    let vm = warm_clone();
+    vm.sh("echo logged > /dev/console");
+    let export = format!("snapshot export {} -", warm());
+    for line in [format!("logs {vm}"), format!("cp {vm}:/bin -"), export, "ls".into()] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        // Another test's child may hold the reader between its fork and its exec.
+        drop(reader);
+        eventually("the pipe is broken", || (&writer).write(b".").is_err());
+        let output = vm.home.command(&line).stdout(writer).output().unwrap();
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert_eq!((output.status.code(), &*said), (Some(141), ""), "{line}");
+    }
+}
+
+#[test]
+fn every_copy_tells_a_missing_vm_from_a_failure() {
+    let api = Home::linux().api();
+    let vm = "nonesuch".parse().unwrap();
+    let path = Path::new(crate::EXAMPLES);
+    for outcome in [
+        api.copy_in(path, &vm, path),
+        api.copy_tar_in(&mut std::io::empty(), &vm, path),
+        api.copy_out(&vm, path, path),
+        api.copy_tar_out(&vm, path, &mut std::io::sink()),
+    ] {
+        assert_eq!(outcome.unwrap_err().kind(), ErrorKind::NotFound);
+    }
 }

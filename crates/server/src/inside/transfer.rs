@@ -160,7 +160,10 @@ impl Upload {
                     is_heard && self.channel.send(&Request::Data(piece.into())).await.is_ok();
             }
         }
-        _ = self.channel.send(&Request::Done).await;
+        // `Done` is what replaces the file, so it must not follow a piece that was lost.
+        if is_heard {
+            _ = self.channel.send(&Request::Done).await;
+        }
         let Reply::Entry(entry) = reply(self.channel.answer().await?)? else {
             return Err(out_of_turn());
         };

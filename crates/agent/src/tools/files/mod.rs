@@ -1,12 +1,13 @@
 //! `files UID GID HOME`: answers file requests on the socket that is its stdin.
 
 mod entry;
+mod upload;
 mod usage;
 mod watch;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read};
 use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -122,7 +123,8 @@ impl Files {
     }
 
     fn read(&self, path: &Path) -> io::Result<Reply> {
-        let file = open_regular(File::options().read(true), path)?;
+        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+        require_regular(file.metadata()?)?;
         loop {
             let mut bytes = Vec::with_capacity(READ_SIZE);
             if (&file).take(READ_SIZE as u64).read_to_end(&mut bytes)? == 0 {
@@ -134,15 +136,7 @@ impl Files {
 
     fn write(&self, path: &Path, metadata: &BTreeMap<String, String>) -> io::Result<Reply> {
         self.make_parents(path)?;
-        let is_new = !path.exists();
-        let mut file = open_regular(File::options().write(true).create(true).truncate(true), path)?;
-        if is_new {
-            std::os::unix::fs::fchown(&file, Some(self.uid), Some(self.gid))?;
-        }
-        entry::replace_metadata(path, metadata)?;
-        while let Request::Data(bytes) = wire::receive(&self.socket)? {
-            file.write_all(&bytes)?;
-        }
+        upload::receive(self, path, metadata)?;
         stat(path)
     }
 }
@@ -162,10 +156,9 @@ fn remove(path: &Path) -> io::Result<Reply> {
 }
 
 /// A pipe or a device might never open, or never end.
-fn open_regular(options: &mut fs::OpenOptions, path: &Path) -> io::Result<File> {
-    let file = options.custom_flags(libc::O_NONBLOCK).open(path)?;
-    match file.metadata()?.file_type() {
-        kind if kind.is_file() => Ok(file),
+fn require_regular(status: fs::Metadata) -> io::Result<fs::Metadata> {
+    match status.file_type() {
+        kind if kind.is_file() => Ok(status),
         kind if kind.is_dir() => Err(ErrorKind::IsADirectory.into()),
         _ => Err(io::Error::new(ErrorKind::InvalidInput, "it is not a regular file")),
     }

@@ -33,13 +33,16 @@ struct Watch<'a> {
     describer: Option<Describer>,
     inotify: &'a OwnedFd,
     folders: BTreeMap<i32, PathBuf>,
+    /// The cookie of the latest rename by which a copy or an upload replaced a file.
+    replacement: Option<u32>,
 }
 
 /// Goes on until the host closes the stream.
 pub fn run(files: &Files, root: &Path, recursive: bool, entries: bool) -> io::Result<Reply> {
     let inotify = &inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
     let (describer, folders) = (entries.then(Describer::new), BTreeMap::new());
-    let mut watch = Watch { files, root, recursive, describer, inotify, folders };
+    let mut watch =
+        Watch { files, root, recursive, describer, inotify, folders, replacement: None };
     watch.add(root, false)?;
     files.say(Reply::Done)?;
     loop {
@@ -53,6 +56,14 @@ pub fn run(files: &Files, root: &Path, recursive: bool, entries: bool) -> io::Re
             files.say(Reply::Done)?;
         }
     }
+}
+
+/// Whether `path` is the new content of a file, still on its way. Linux reports changes to a file that
+/// has no name under `#` and its inode number.
+fn is_draft(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default();
+    let inode = name.to_str().and_then(|name| name.strip_prefix('#')?.parse::<u64>().ok());
+    ramet_files::is_temporary_name(name) || inode.is_some() && path.symlink_metadata().is_err()
 }
 
 impl Watch<'_> {
@@ -97,6 +108,16 @@ impl Watch<'_> {
                 continue;
             };
             let path = folder.join(OsStr::from_bytes(name.to_bytes()));
+            if is_draft(&path) {
+                if flags.contains(ReadFlags::MOVED_FROM) {
+                    self.replacement = Some(event.cookie());
+                }
+                continue;
+            }
+            if flags.contains(ReadFlags::MOVED_TO) && self.replacement == Some(event.cookie()) {
+                self.report(&path, Change::Written)?;
+                continue;
+            }
             for (_, what) in CHANGES.into_iter().filter(|(flag, _)| flags.contains(*flag)) {
                 self.report(&path, what)?;
                 match what {
