@@ -8,6 +8,7 @@ mod output;
 mod roles;
 mod session;
 
+use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -32,6 +33,8 @@ fn main() -> ExitCode {
             Ok(if usage.use_stderr() { FAILURE } else { 0 })
         }
     });
+    // What is still buffered would otherwise be written at exit, where a failure goes unnoticed.
+    let outcome = outcome.and_then(|code| Ok(std::io::stdout().flush().map(|()| code)?));
     ExitCode::from(outcome.unwrap_or_else(|error| output::report(&error)))
 }
 
