@@ -7,18 +7,21 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use ramet_protocol::control::Control;
-use ramet_protocol::mux::{CHUNK, Mux, Notice, Side};
+use ramet_protocol::mux::{CHUNK, Mux, Notice, Side, StreamId};
 use ramet_protocol::poll::{Interest, Poll};
 use ramet_protocol::service::{Event, Exec, Exit, Service};
 use ramet_protocol::splice::Splice;
 use ramet_protocol::wire;
+
+/// How often to call [`Channel::nudge`] while nested guests may be running.
+pub(crate) const NUDGE_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Nothing moves except while one of its methods waits.
 #[derive(Debug)]
 pub struct Channel {
     socket: UnixStream,
     mux: Mux,
-    splices: Vec<Splice>,
+    splices: Vec<(StreamId, Splice)>,
     answers: VecDeque<Control>,
 }
 
@@ -49,8 +52,15 @@ impl Channel {
     /// Joins `socket` to a new stream.
     pub fn attach(&mut self, socket: UnixStream) -> io::Result<()> {
         let stream = self.mux.open().ok_or_else(|| io::Error::other("too many streams"))?;
-        self.splices.push(Splice::new(socket, stream));
+        self.splices.push((stream, Splice::new(socket, stream)));
         Ok(())
+    }
+
+    /// Closes every stream, which makes the agent kill the command at its other end.
+    pub fn close_streams(&mut self) {
+        for (stream, _) in self.splices.drain(..) {
+            self.mux.close(stream);
+        }
     }
 
     /// Interrupts the machine, and asks nothing of it.
@@ -101,7 +111,12 @@ impl Channel {
         wire::send(&ours, &Service::Exec(Box::new(exec)))?;
         ours.set_nonblocking(true)?;
         let (deadline, mut bytes) = (Instant::now() + limit, Vec::new());
+        let mut nudged = Instant::now();
         while ours.read_to_end(&mut bytes).is_err_and(|e| e.kind() == ErrorKind::WouldBlock) {
+            if nudged.elapsed() >= NUDGE_INTERVAL {
+                nudged = Instant::now();
+                self.nudge();
+            }
             self.turn_before(deadline)?;
         }
         let (mut run, mut rest) = (Run::default(), &bytes[..]);
@@ -132,7 +147,7 @@ impl Channel {
         if Instant::now() >= deadline {
             return Err(io::Error::new(ErrorKind::TimedOut, "the agent did not answer in time"));
         }
-        self.turn(None, deadline).map(drop)
+        self.turn(None, deadline.min(Instant::now() + NUDGE_INTERVAL)).map(drop)
     }
 
     /// Waits for something to move, until `deadline` at most. Returns whether `also` is readable.
@@ -142,14 +157,14 @@ impl Channel {
         interest.set(Interest::OUT, !self.mux.output().is_empty());
         poll.watch(&self.socket, interest);
         also.iter().for_each(|fd| poll.watch(fd, Interest::IN));
-        self.splices.iter().for_each(|splice| splice.watch(&self.mux, &mut poll));
+        self.splices.iter().for_each(|(_, splice)| splice.watch(&self.mux, &mut poll));
         poll.until(deadline);
         let ready = poll.wait()?;
 
         if ready.readable(&self.socket) {
             self.receive()?;
         }
-        self.splices.retain_mut(|splice| splice.pump(&mut self.mux, &ready));
+        self.splices.retain_mut(|(_, splice)| splice.pump(&mut self.mux, &ready));
         if !self.mux.output().is_empty() {
             match self.socket.write(self.mux.output()) {
                 Ok(count) => self.mux.sent(count),

@@ -13,7 +13,7 @@ use crate::folder::{Folder, PID};
 use crate::greeting::{Answer, Build, Hello, Status};
 use crate::launch::launch;
 use crate::supervisor::{BOOT_LIMIT, SHUTDOWN_LIMIT};
-use crate::{Config, Error, Result, cannot};
+use crate::{Config, Error, Result, Version, cannot};
 
 /// Enough for one host to end and the next to start.
 const PATIENCE: Duration = SHUTDOWN_LIMIT.saturating_add(BOOT_LIMIT).saturating_add(MARGIN);
@@ -107,8 +107,12 @@ impl Emulator {
                 launched = stream.is_some();
             }
             if let Some(stream) = stream {
-                match greet(folder, &stream, &Hello::Stream(build))? {
-                    Some(Answer::Admitted) => return Ok(stream),
+                match greet(folder, &stream, &Hello::Stream(build, Version::CURRENT))? {
+                    Some(Answer::Version(theirs)) => {
+                        theirs.check()?;
+                        return Ok(stream);
+                    }
+                    Some(Answer::AdmittedByFirstRelease) => Version::FIRST.check()?,
                     Some(Answer::Stale) => return Err(Error::Stale),
                     _ if launched => return Err(folder.failure("did not start")),
                     _ => {}

@@ -6,11 +6,15 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
+use crate::version::Version;
+
+/// A caller's first message. `Status` and `Stop` work between any two versions.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Hello {
-    Stream(Build),
+    /// The version comes last, where a supervisor of the first release overlooks it.
+    Stream(Build, #[serde(deserialize_with = "version_if_sent")] Version),
     Status,
     Stop,
 }
@@ -18,10 +22,17 @@ pub enum Hello {
 /// A supervisor that is ending hangs up instead, and the caller starts another.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Answer {
-    Admitted,
+    /// How a supervisor of the first release admits a stream.
+    AdmittedByFirstRelease,
     /// The host runs another build, and has work that a restart would lose.
     Stale,
     Status(Status),
+    /// The supervisor's version. The stream is admitted if it is also the caller's.
+    Version(Version),
+}
+
+fn version_if_sent<'de, D: Deserializer<'de>>(rest: D) -> Result<Version, D::Error> {
+    Ok(Version::deserialize(rest).unwrap_or(Version::FIRST))
 }
 
 /// A running host.

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::folder::{CONSOLE, DISK, Folder, INITRAMFS, PID, PLAN};
 use crate::greeting::Build;
 use crate::machine::Spec;
-use crate::{Config, Result, cannot, process, root};
+use crate::{Config, Result, Version, cannot, process, root};
 
 const DISK_BYTES: u64 = 64 << 30;
 
@@ -56,7 +57,11 @@ pub fn launch(config: &Config, build: Build, log: File) -> Result<UnixStream> {
     let first = folder.dial()?.ok_or_else(|| folder.failure("lost its socket as it started"))?;
     let binary = &config.ramet_binary;
     let mut command = Command::new(std::path::absolute(binary).map_err(cannot("find", binary))?);
-    command.arg("__emulator").current_dir(folder.0);
+    command
+        .arg0("ramet")
+        .arg("__emulator")
+        .arg(Version::CURRENT.0.to_string())
+        .current_dir(folder.0);
     command.stdin(OwnedFd::from(listener)).stdout(Stdio::null()).stderr(log);
     process::detach(&mut command);
     let mut supervisor = command.spawn().map_err(cannot("run", binary))?;

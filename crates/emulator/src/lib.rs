@@ -13,6 +13,7 @@ mod process;
 mod root;
 mod supervisor;
 mod tsc;
+mod version;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -24,6 +25,7 @@ pub use greeting::Status;
 pub use machine::{Machine, Spec};
 use ramet_guest::Stock;
 pub use supervisor::supervise;
+pub use version::{Version, VersionMismatch};
 
 /// QEMU is most reliable with one CPU.
 pub const DEFAULT_CPUS: u8 = 1;
@@ -64,9 +66,11 @@ pub enum Error {
     Host { what: String, logs: String },
     #[error(
         "the emulated host runs another build of Ramet, and is in use; \
-         `ramet host stop` ends it and its VMs"
+         `ramet host stop` shuts it down, with its VMs"
     )]
     Stale,
+    #[error(transparent)]
+    Version(#[from] VersionMismatch),
     /// The agent's reason for not serving a request.
     #[error("in the emulated host: {0}")]
     Refused(String),

@@ -6,6 +6,7 @@ use std::process::Command;
 
 use rustix::io::Errno;
 use rustix::process::{self, Signal};
+use vmm_sys_util::signal::create_sigset;
 
 /// The child gets its own session, and holds none of the caller's pipes open.
 pub fn detach(command: &mut Command) {
@@ -19,10 +20,17 @@ pub fn detach(command: &mut Command) {
     unsafe { command.pre_exec(set_up) };
 }
 
-/// The child is killed when the thread that spawns it ends.
+/// The signals that ask for an orderly end, as at a logout or a shutdown of the real machine.
+pub const END_SIGNALS: [libc::c_int; 3] = [libc::SIGTERM, libc::SIGINT, libc::SIGHUP];
+
+/// The child is killed when the thread that spawns it ends. It leaves [`END_SIGNALS`] to its parent,
+/// since a service manager sends them to both at once.
 pub fn tether(command: &mut Command) {
     let parent = process::getpid();
+    let blocked = create_sigset(&END_SIGNALS).expect("the signals exist");
     let set_up = move || {
+        // SAFETY: the set is initialized, and the old one is not asked for.
+        unsafe { libc::sigprocmask(libc::SIG_BLOCK, &raw const blocked, std::ptr::null_mut()) };
         process::set_parent_process_death_signal(Some(Signal::KILL))?;
         if process::getppid() == Some(parent) { Ok(()) } else { Err(Errno::SRCH.into()) }
     };

@@ -7,6 +7,8 @@ use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use ramet_protocol::control::{Control, Identity, Wake};
@@ -16,31 +18,41 @@ use ramet_protocol::wire;
 use rustix::process::{Resource, Rlimit};
 use rustix::rand::{GetRandomFlags, getrandom};
 
+use crate::channel::NUDGE_INTERVAL;
 use crate::folder::{INITRAMFS, PLAN, SOCKET};
 use crate::greeting::{Answer, Hello, Status};
 use crate::launch::Plan;
 use crate::machine::Machine;
+use crate::process::END_SIGNALS;
 use crate::root::RAMET;
+use crate::version::Version;
 
 pub const BOOT_LIMIT: Duration = Duration::from_secs(120);
-pub const SHUTDOWN_LIMIT: Duration = Duration::from_secs(30);
+pub const SHUTDOWN_LIMIT: Duration = STOP_VMS_LIMIT.saturating_add(POWER_OFF_LIMIT);
+const STOP_VMS_LIMIT: Duration = Duration::from_secs(300);
+const POWER_OFF_LIMIT: Duration = Duration::from_secs(30);
 const BUSY_LIMIT: Duration = Duration::from_secs(60);
 /// Callers greet as soon as they connect. One that misses this dials again.
 const GREETING_LIMIT: Duration = Duration::from_secs(2);
-const TICK: Duration = Duration::from_millis(200);
 
-/// The whole of `ramet __emulator`.
+/// The whole of `ramet __emulator VERSION`.
 pub fn supervise() -> ExitCode {
     // After a failure it closes last, since callers read the log as soon as it does.
     let mut listener = None;
     let result = take_listener().and_then(|taken| {
         let open = listener.insert(taken);
+        launchers_version().check().map_err(io::Error::other)?;
         let mut supervisor = Supervisor::boot()?;
         supervisor.serve(open)?;
         listener = None;
-        supervisor.machine.channel.shut_down(SHUTDOWN_LIMIT)
+        supervisor.shut_down()
     });
     result.map_err(|error| eprintln!("{error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn launchers_version() -> Version {
+    let number = std::env::args().nth(2).and_then(|text| text.parse().ok());
+    number.map_or(Version::FIRST, Version)
 }
 
 fn take_listener() -> io::Result<UnixListener> {
@@ -56,11 +68,17 @@ fn take_listener() -> io::Result<UnixListener> {
 struct Supervisor {
     plan: Plan,
     machine: Machine,
+    /// Whether one of the [`END_SIGNALS`] has arrived.
+    signalled: Arc<AtomicBool>,
 }
 
 impl Supervisor {
     fn boot() -> io::Result<Self> {
         let plan: Plan = wire::receive(File::open(PLAN)?)?;
+        let signalled = Arc::new(AtomicBool::new(false));
+        for signal in END_SIGNALS {
+            signal_hook::flag::register(signal, signalled.clone())?;
+        }
         let mut machine = Machine::start(&plan.spec)?;
         let deadline = Instant::now() + BOOT_LIMIT;
         let identity =
@@ -86,18 +104,18 @@ impl Supervisor {
                 return Err(io::Error::other(format!("set-up ended with {exit:?}: {output}")));
             }
         }
-        Ok(Self { plan, machine })
+        Ok(Self { plan, machine, signalled })
     }
 
     /// Returns when the host should end.
     fn serve(&mut self, listener: &UnixListener) -> io::Result<()> {
         let (mut used, mut ticked) = (Instant::now(), Instant::now());
-        loop {
+        while !self.signalled.load(Ordering::Relaxed) {
             let channel = &mut self.machine.channel;
             let in_use = channel.streams() > 0;
             // Past the limit, callers wait in the listener's queue.
             let door = (channel.streams() < MAX_STREAMS).then(|| listener.as_fd());
-            let knocked = channel.turn(door, ticked + TICK)?;
+            let knocked = channel.turn(door, ticked + NUDGE_INTERVAL)?;
             if in_use {
                 used = Instant::now();
             }
@@ -105,7 +123,7 @@ impl Supervisor {
                 if !self.answer(caller) {
                     return Ok(());
                 }
-            } else if ticked.elapsed() >= TICK {
+            } else if ticked.elapsed() >= NUDGE_INTERVAL {
                 ticked = Instant::now();
                 channel.nudge();
                 // With its folder removed, nobody could reach the host, or stop it.
@@ -121,15 +139,39 @@ impl Supervisor {
                 }
             }
         }
+        Ok(())
+    }
+
+    /// Shuts down the VMs, and then the host. To a guest, the end of its host is a power cut.
+    fn shut_down(&mut self) -> io::Result<()> {
+        let channel = &mut self.machine.channel;
+        // No call that is under way may start or hibernate a VM after they have been listed.
+        channel.close_streams();
+        // A host that has hung is not worth the long wait.
+        channel.run(command(&["true"]), POWER_OFF_LIMIT)?;
+        match channel.run(command(&[RAMET, "__stop-all", "/store"]), STOP_VMS_LIMIT) {
+            Ok(run) => eprint!("{}", String::from_utf8_lossy(&run.output)),
+            Err(error) => eprintln!("cannot shut down the VMs: {error}"),
+        }
+        channel.shut_down(POWER_OFF_LIMIT)
     }
 
     /// Returns whether the host goes on. A caller that fails harms only itself.
     fn answer(&mut self, caller: UnixStream) -> bool {
         let hello = caller.set_read_timeout(Some(GREETING_LIMIT));
+        let mut admitted = false;
         let answer = match hello.and_then(|()| wire::receive(&caller)) {
-            Ok(Hello::Stream(build)) if build == self.plan.build => Answer::Admitted,
-            Ok(Hello::Stream(_)) if self.busy() => Answer::Stale,
-            Ok(Hello::Stream(_) | Hello::Stop) => return false,
+            Ok(Hello::Stream(build, version)) if build == self.plan.build => {
+                admitted = version == Version::CURRENT;
+                // This is the only refusal that the first release understands.
+                if version == Version::FIRST {
+                    Answer::Stale
+                } else {
+                    Answer::Version(Version::CURRENT)
+                }
+            }
+            Ok(Hello::Stream(..)) if self.busy() => Answer::Stale,
+            Ok(Hello::Stream(..) | Hello::Stop) => return false,
             Ok(Hello::Status) => Answer::Status(Status {
                 pid: std::process::id(),
                 cpus: self.plan.spec.cpus,
@@ -138,7 +180,7 @@ impl Supervisor {
             }),
             Err(_) => return true,
         };
-        if wire::send(&caller, &answer).is_ok() && matches!(answer, Answer::Admitted) {
+        if wire::send(&caller, &answer).is_ok() && admitted {
             _ = self.machine.channel.attach(caller);
         }
         true
@@ -149,7 +191,7 @@ impl Supervisor {
         let channel = &mut self.machine.channel;
         channel.streams() > 0 || {
             let run = channel.run(command(&[RAMET, "__busy", "/store"]), BUSY_LIMIT);
-            !run.is_ok_and(|run| matches!(run.exit, Some(Exit::Code(1..))))
+            !run.is_ok_and(|run| run.exit == Some(Exit::Code(1)))
         }
     }
 }

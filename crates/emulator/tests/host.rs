@@ -4,10 +4,10 @@ mod common;
 
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 use std::time::{Duration, SystemTime};
 use std::{env, fs, thread};
 
@@ -20,6 +20,7 @@ fn main() -> ExitCode {
     match env::args().nth(1).as_deref() {
         Some("__emulator") => return ramet_emulator::supervise(),
         Some("__busy") => return u8::from(!Path::new("/run/busy").exists()).into(),
+        Some("__stop-all") => return ExitCode::SUCCESS,
         Some("__service") => {
             let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().unwrap());
             io::copy(&mut &socket, &mut &socket).unwrap();
@@ -36,6 +37,8 @@ fn main() -> ExitCode {
         concurrent_callers_share_one_host_that_has_what_ramet_needs,
         a_new_build_replaces_the_host_only_when_it_is_not_busy,
         an_idle_host_with_two_cpus_ends_itself,
+        a_supervisor_refuses_a_launcher_of_another_version,
+        a_caller_refuses_a_supervisor_of_another_version,
         a_host_that_cannot_start_says_why
     ];
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
@@ -140,6 +143,30 @@ fn an_idle_host_with_two_cpus_ends_itself() {
         host.emulator.status().unwrap().is_none()
     });
     assert!(ended);
+}
+
+fn a_supervisor_refuses_a_launcher_of_another_version() {
+    let folder = tempfile::tempdir().unwrap();
+    let listener = UnixListener::bind(folder.path().join("socket")).unwrap();
+    let mut supervisor = Command::new(env::current_exe().unwrap());
+    let output = supervisor.args(["__emulator", "99"]).stdin(OwnedFd::from(listener)).output();
+    let said = String::from_utf8(output.unwrap().stderr).unwrap();
+    assert!(said.contains("speaks version 99"), "{said}");
+}
+
+fn a_caller_refuses_a_supervisor_of_another_version() {
+    // The first release's answer to a caller that it admits, and a later one's.
+    for (answer, version) in [(&[1, 0, 0, 0, 0][..], 1), (&[2, 0, 0, 0, 3, 99], 99)] {
+        let folder = tempfile::tempdir().unwrap();
+        let listener = UnixListener::bind(folder.path().join("socket")).unwrap();
+        let config =
+            Config::new(folder.path().into(), common::stock(), env::current_exe().unwrap());
+        let caller = thread::spawn(|| Emulator::new(config).connect(&Service::Tcp { port: 1 }));
+        let (mut stream, _) = listener.accept().unwrap();
+        stream.write_all(answer).unwrap();
+        let error = caller.join().unwrap().unwrap_err().to_string();
+        assert!(error.contains(&format!("speaks version {version};")), "{error}");
+    }
 }
 
 fn a_host_that_cannot_start_says_why() {

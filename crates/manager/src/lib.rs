@@ -9,6 +9,7 @@
 #![warn(missing_docs)]
 
 mod agent;
+mod binary;
 mod boot;
 mod config;
 mod copy;

@@ -30,6 +30,8 @@ impl Ramet {
     /// Like [`Self::open`], for a caller that shows long steps.
     pub fn with_progress(config: Config, progress: Progress) -> Result<Self> {
         crate::local::make_private_folder(&config.home)?;
+        // Calls that need the binary report it if it is missing.
+        _ = crate::binary::pin(&config.binary);
         let host = match config.host {
             HostKind::Native => Host::Native(Box::new(Local::new(config.clone()))),
             HostKind::Emulated => {
@@ -78,7 +80,7 @@ impl Ramet {
         Emulator::status_in(&Remote::folder(self.config())).map_err(Error::failed)
     }
 
-    /// Ends the emulated host, and stops the VMs in it. Returns whether it was running.
+    /// Shuts down the VMs in the emulated host, and then the host. Returns whether it was running.
     pub fn stop_emulator(&self) -> Result<bool> {
         Emulator::stop_in(&Remote::folder(self.config())).map_err(Error::failed)
     }

@@ -15,7 +15,7 @@ pub enum Command {
     Use { host: HostKind },
     /// Say which host is chosen, and whether the emulated one is running
     Status(Format),
-    /// End the emulated host, and stop the VMs in it
+    /// Shut down the VMs in the emulated host, and then the host
     Stop,
     /// Run a command in the emulated host itself
     Exec {

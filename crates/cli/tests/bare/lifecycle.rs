@@ -1,11 +1,16 @@
 //! The states of a VM, and commands that race.
 
+use std::io::{Read, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::process::Command;
 
+use ramet_manager::{Clones, Ramet, RestoreOptions};
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::common::{Home, Vm, eventually, probe_image, scaled, stdout};
+use crate::common::{BINARY, Home, Vm, eventually, probe_image, refusal, scaled, scratch, stdout};
 use crate::{FILLED, assert_clean, filled, proc_file};
 
 #[test]
@@ -108,6 +113,41 @@ fn a_run_leaves_nothing_however_it_ends() {
     home.attach(&format!("run {snapshot}")).child.kill().unwrap();
     eventually("the VM is gone", || home.names("ls").is_empty());
     assert_clean(&home);
+}
+
+#[test]
+fn a_program_goes_on_with_the_build_it_started_with_after_the_binary_is_replaced() {
+    let home = Home::native();
+    let snapshot = filled(&home, "").parse().unwrap();
+    let folder = tempfile::tempdir_in(scratch()).unwrap();
+    let mut config = home.api().config().clone();
+    config.binary = folder.path().join("ramet");
+    // A copy that this process wrote could be held open by another test's fork, and not run.
+    stdout(Command::new("cp").arg(BINARY).arg(&config.binary));
+    let api = Ramet::open(config.clone()).unwrap();
+    let clone_and_check = || {
+        let clones = api.clone_snapshot(&snapshot, Clones::Count(1), RestoreOptions::default());
+        let vm = Vm { home: &home, name: clones.unwrap()[0].name.to_string() };
+        assert_eq!(vm.console().check(FILLED, 1).unwrap(), 0);
+    };
+    std::fs::remove_file(&config.binary).unwrap();
+    clone_and_check();
+    std::fs::write(&config.binary, "not a program").unwrap();
+    clone_and_check();
+}
+
+#[test]
+fn the_service_in_the_emulated_host_gives_its_version_and_refuses_another() {
+    let home = Home::native();
+    let (mut ours, theirs) = UnixStream::pair().unwrap();
+    let version = |number: u8| [1, 0, 0, 0, number];
+    ours.write_all(&version(99)).unwrap();
+    let mut service = home.command("__service");
+    refusal(service.arg(&home.path).stdin(OwnedFd::from(theirs)), "speaks version 99");
+    drop(service);
+    let mut answer = Vec::new();
+    ours.read_to_end(&mut answer).unwrap();
+    assert_eq!(answer.len(), version(0).len(), "{answer:?}");
 }
 
 #[test]

@@ -110,3 +110,20 @@ fn a_run_that_is_interrupted_or_killed_takes_its_vm_with_it() {
         eventually("the VM is gone", || !home.names("ls").contains(&name));
     }
 }
+
+#[test]
+fn a_guest_that_was_shut_down_boots_again_with_what_it_wrote() {
+    let vm = warm_clone();
+    let step = |line: String, script: &[&str]| {
+        let output = vm.home.command(&line).args(script).output().unwrap();
+        let said = String::from_utf8_lossy(&output.stderr);
+        let console = || vm.home.ok(&format!("logs {vm}"));
+        assert!(output.status.success() && said.is_empty(), "{line}: {said}\n{}", console());
+    };
+    for round in 0..scaled(2, 20) {
+        step(format!("exec {vm} -- sh -c"), &[&format!("echo {round} > /round")]);
+        step(format!("stop {vm}"), &[]);
+        step(format!("start {vm}"), &[]);
+        step(format!("exec {vm} -- grep -x {round} /round"), &[]);
+    }
+}

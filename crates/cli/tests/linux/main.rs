@@ -12,6 +12,7 @@ mod images;
 mod network;
 mod power_cut;
 mod registry;
+mod replaced_binary;
 #[path = "../common/rewinding.rs"]
 mod rewinding;
 mod serve;

@@ -1,4 +1,5 @@
-//! What was reported saved is there after the emulated host's power is cut.
+//! What was reported saved is there after the emulated host's power is cut, and all that was
+//! written is there after an orderly end.
 
 use std::process::Stdio;
 use std::time::Instant;
@@ -7,13 +8,22 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::common::{Home, eventually, scaled};
 
+fn supervisor_and_qemu(home: &Home) -> [Pid; 2] {
+    let supervisor = home.json("host status --json")["emulator"]["pid"].to_string();
+    let children = format!("/proc/{supervisor}/task/{supervisor}/children");
+    let qemu = std::fs::read_to_string(children).unwrap();
+    [supervisor, qemu].map(|pid| Pid::from_raw(pid.trim().parse().unwrap()).unwrap())
+}
+
+fn await_end(home: &Home) {
+    eventually("the host is down", || home.json("host status --json")["emulator"].is_null());
+}
+
 /// Kills QEMU, and with it all that its kernel had not written.
 fn cut_power(home: &Home) {
-    let supervisor = home.json("host status --json")["emulator"]["pid"].take();
-    let children = format!("/proc/{supervisor}/task/{supervisor}/children");
-    let qemu = std::fs::read_to_string(children).unwrap().trim().parse().unwrap();
-    kill_process(Pid::from_raw(qemu).unwrap(), Signal::KILL).unwrap();
-    eventually("the host is down", || home.json("host status --json")["emulator"].is_null());
+    let [_, qemu] = supervisor_and_qemu(home);
+    kill_process(qemu, Signal::KILL).unwrap();
+    await_end(home);
 }
 
 #[test]
@@ -78,4 +88,35 @@ fn snapshots_and_hibernated_vms_outlast_a_power_cut() {
         home.ok(&format!("rm -f {saving} {sleeping}"));
     }
     assert_saved("base");
+}
+
+#[test]
+fn a_planned_end_of_the_host_is_no_power_cut() {
+    let home = Home::emulated_apart();
+    home.ok("boot running builtin --memory 128M");
+    home.ok("fork running --name paused");
+    home.ok("fork running --name hibernated");
+    home.ok("hibernate hibernated");
+    let write = |vm: &str, text: &str| home.sh(&format!("exec {vm}"), &format!("echo {text} > /f"));
+    let start_and_read = |vm: &str| {
+        assert_eq!(home.inspect(vm)["reason"], "it was asked to stop");
+        home.ok(&format!("start {vm}"));
+        home.sh(&format!("exec {vm}"), "cat /f")
+    };
+
+    write("paused", "stop");
+    home.ok("pause paused");
+    write("running", "stop");
+    home.ok("host stop");
+    assert_eq!(start_and_read("paused"), "stop");
+    assert_eq!(start_and_read("running"), "stop");
+    assert_eq!(home.inspect("hibernated")["state"], "hibernated");
+
+    // A service manager signals every process of the session.
+    write("running", "signal");
+    for process in supervisor_and_qemu(&home) {
+        kill_process(process, Signal::TERM).unwrap();
+    }
+    await_end(&home);
+    assert_eq!(start_and_read("running"), "signal");
 }

@@ -5,7 +5,7 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
-use ramet_emulator::Emulator;
+use ramet_emulator::{Emulator, Version};
 use ramet_protocol::service::Service;
 use ramet_protocol::wire;
 use serde::de::DeserializeOwned;
@@ -39,7 +39,7 @@ impl Remote {
         let stock = crate::boot::stock(config, &self.progress)?;
         let starting = Emulator::status_in(&folder).is_ok_and(|status| status.is_none());
         let _step = starting.then(|| self.progress.step("starting the emulated host"));
-        let binary = which::which(&config.binary)
+        let binary = crate::binary::pin(&config.binary)
             .cannot(format_args!("find {}", config.binary.display()))?;
         let mut settings = ramet_emulator::Config::new(folder, stock, binary);
         settings.extra_files.clone_from(&config.emulated_files);
@@ -84,7 +84,10 @@ impl Remote {
             cpu_fence: self.config.cpu_fence.clone(),
             arm_at_spawn: self.config.arm_at_spawn,
         };
-        wire::send(&stream, &(settings, request)).cannot("reach the emulated host")?;
+        // The request follows at once, which saves a round trip. A service of another version does
+        // not read it, so that is the better reason to give if it cannot be sent.
+        let sent = Version::send(&stream).and_then(|()| wire::send(&stream, &(settings, request)));
+        Version::expect(&stream).and(sent).cannot("reach the emulated host")?;
         Ok(stream)
     }
 }

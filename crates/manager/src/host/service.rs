@@ -5,6 +5,7 @@ use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
+use ramet_emulator::Version;
 use ramet_protocol::poll::{Interest, Poll};
 use ramet_protocol::wire;
 use serde::{Deserialize, Serialize};
@@ -26,6 +27,8 @@ pub struct Settings {
 /// `ramet __service`.
 pub fn serve(config: Config) -> io::Result<()> {
     let caller = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    Version::send(&caller)?;
+    Version::expect(&caller)?;
     let (Settings { cpu_fence, arm_at_spawn }, request) = wire::receive(&caller)?;
     let local = Local::new(Config { cpu_fence, arm_at_spawn, ..config });
     let (stream, _lifeline) = match request {

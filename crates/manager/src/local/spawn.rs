@@ -75,8 +75,7 @@ fn place(order: &Order, socket: &UnixStream) -> io::Result<()> {
 
 fn through_exec(config: &Config, order: &Order) -> io::Result<()> {
     let (ours, theirs) = UnixStream::pair()?;
-    let mut child = Command::new(which::which(&config.binary).map_err(io::Error::other)?)
-        .arg("__spawn")
+    let mut child = crate::binary::command(&config.binary, "__spawn")?
         .env_clear()
         .stdin(OwnedFd::from(theirs))
         .stdout(Stdio::null())
@@ -91,11 +90,12 @@ fn through_spawner(config: &Config, order: &Order) -> Result<()> {
     let folder = Folder::claim(config.home.join("spawner")).cannot("lock the spawner")?;
     let connect = || UnixStream::connect(folder.short_path(SOCKET));
     if connect().is_err() {
+        let binary = crate::binary::pin(&config.binary)
+            .cannot(format_args!("find {}", config.binary.display()))?;
         // systemd expands variables in arguments, so the home folder goes as the working one.
-
         let output = Command::new("systemd-run")
             .args(["--user", "--quiet", "--collect", "--same-dir", "--"])
-            .arg(&config.binary)
+            .arg(binary)
             .arg("__spawner")
             .current_dir(&folder.path)
             .output();

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use ramet_vmm::api::link;
 use rustix::process::{Resource, Rlimit};
@@ -17,8 +17,8 @@ use crate::Config;
 /// the socket that is its stdin.
 pub fn start(config: &Config, role: &str, orders: &impl Serialize) -> io::Result<UnixStream> {
     let (ours, theirs) = UnixStream::pair()?;
-    let mut command = Command::new(which::which(&config.binary).map_err(io::Error::other)?);
-    command.arg(role).env_clear().current_dir("/").process_group(0);
+    let mut command = crate::binary::command(&config.binary, role)?;
+    command.env_clear().current_dir("/").process_group(0);
     let mut child =
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
     drop(command);
