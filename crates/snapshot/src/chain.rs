@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use crate::{Layer, PAGE, Result, bytes_in};
+use crate::error::Result;
+use crate::layer::Layer;
+use crate::pages::{PAGE, bytes_in};
 
 /// Layers from the oldest to the newest. Pages that none lists are zero.
 #[derive(Debug, Default)]
@@ -46,6 +48,12 @@ impl Chain {
         &self.layers
     }
 
+    /// How many pages have data in some layer, and are not hidden by a layer above it.
+    pub fn stored_pages(&self) -> u64 {
+        let pages = self.layers.iter().map(Layer::pages).max().unwrap_or(0);
+        self.extents(0..pages).filter(Extent::is_stored).map(|extent| extent.count()).sum()
+    }
+
     /// Says where each of `pages` comes from.
     pub fn extents(&self, pages: Range<u64>) -> impl Iterator<Item = Extent> {
         self.extents_above(0, pages)
@@ -61,14 +69,15 @@ impl Chain {
         })
     }
 
-    /// Fills `buffer`, a whole number of pages, from page `first` on.
+    /// Fills `buffer`, a whole number of pages, from page `first` on. A page that does not match
+    /// its hash is an error.
     pub fn read(&self, first: u64, mut buffer: &mut [u8]) -> Result<()> {
         for extent in self.extents(first..first + buffer.len() as u64 / PAGE) {
             let part;
             (part, buffer) = buffer.split_at_mut(bytes_in(extent.count()));
             match extent.source {
                 Source::Absent | Source::Zero => part.fill(0),
-                Source::Stored { layer, offset } => self.layers[layer].read_at(offset, part)?,
+                Source::Stored { layer, .. } => self.layers[layer].read(extent.pages.start, part)?,
             }
         }
         Ok(())

@@ -1,85 +1,29 @@
-//! One layer file: page data, then an index that says which pages the layer holds, then a footer.
-//!
-//! The index is explicit. A page that it lists as zero hides the layers below; one that it does not
-//! list shows them.
+//! One layer file: page data, a hash of each stored page, an index and a footer.
 
 use std::fs::File;
+use std::io;
 use std::ops::Range;
 
 use positioned_io::ReadAt;
-use zerocopy::little_endian::{U32, U64};
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
+use zerocopy::IntoBytes;
 
-use crate::{BATCH_PAGES, Error, PAGE, Result, batches, bytes_in, damaged};
-
-pub(crate) const MAGIC: [u8; 8] = *b"RAMETLAY";
-pub(crate) const VERSION: u32 = 1;
-/// The slot of a run of zero pages, which has no data.
-pub(crate) const ZERO: u32 = u32::MAX;
-/// Bounds the memory that an index takes at 192 MiB.
-const MAX_RUNS: u64 = 1 << 24;
-
-/// `count` pages from `page`, stored from page `slot` of the file.
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub(crate) struct Run {
-    pub page: U32,
-    pub count: U32,
-    pub slot: U32,
-}
-
-impl Run {
-    pub fn pages(&self) -> Range<u64> {
-        let start = u64::from(self.page.get());
-        start..start + u64::from(self.count.get())
-    }
-
-    /// Where in the file `page` is, unless the run is zero.
-    pub fn offset_of(&self, page: u64) -> Option<u64> {
-        let slot = u64::from(self.slot.get()) + page - self.pages().start;
-        (self.slot != ZERO).then_some(slot * PAGE)
-    }
-}
-
-#[derive(Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
-#[repr(C)]
-pub(crate) struct Footer {
-    /// The size of the RAM or disk that this is a layer of.
-    pub pages: U64,
-    /// The size of the data area.
-    pub slots: U64,
-    pub runs: U64,
-    /// BLAKE3 of the stored pages, in index order.
-    pub digest: [u8; 32],
-    /// CRC-32 of the index, and of the fields above.
-    pub checksum: U32,
-    pub version: U32,
-    pub magic: [u8; 8],
-}
-
-impl Footer {
-    pub fn checksum_with(&self, index: &[Run]) -> u32 {
-        let mut hasher = crc32fast::Hasher::new();
-        hasher.update(index.as_bytes());
-        hasher.update(&self.as_bytes()[..std::mem::offset_of!(Self, checksum)]);
-        hasher.finalize()
-    }
-}
+use crate::error::{Error, Result, damaged};
+use crate::index::{Index, PAGE_HASH_BYTES, PageHash, Run, hash_page};
+use crate::pages::{BATCH_PAGES, PAGE, PAGE_SIZE, batches, bytes_in, is_zero};
 
 /// An open layer whose index has been checked.
 #[derive(Debug)]
 pub struct Layer {
     file: File,
     name: String,
-    footer: Footer,
-    runs: Vec<Run>,
+    index: Index,
 }
 
 impl Layer {
     /// `name` is what errors call the file.
     pub fn open(file: File, name: String) -> Result<Self> {
-        match read_index(&file) {
-            Ok((footer, runs)) => Ok(Self { file, name, footer, runs }),
+        match Index::read(&file) {
+            Ok(index) => Ok(Self { file, name, index }),
             Err(error) => Err(error.in_file(name)),
         }
     }
@@ -94,99 +38,134 @@ impl Layer {
 
     /// The size of the RAM or disk that this is a layer of.
     pub fn pages(&self) -> u64 {
-        self.footer.pages.get()
+        self.index.footer.pages.get()
     }
 
     /// The size in pages of the file's data area.
     pub fn slots(&self) -> u64 {
-        self.footer.slots.get()
+        self.index.footer.slots.get()
     }
 
     /// Whether it lists no page at all.
     pub fn is_empty(&self) -> bool {
-        self.runs.is_empty()
+        self.index.runs.is_empty()
     }
 
     /// How many pages have data in the file.
     pub fn stored_pages(&self) -> u64 {
-        self.stored().map(|run| u64::from(run.count.get())).sum()
+        self.index.stored_pages
     }
 
     /// Whether the start of the file, mapped as it is, equals the layer over zeros.
     pub fn is_in_place(&self) -> bool {
-        self.slots() == self.pages() && self.stored().all(|run| run.slot == run.page)
+        self.slots() == self.pages() && self.stored_runs().all(|run| run.slot == run.page)
     }
 
-    /// Reads every stored page, and compares the digest.
+    /// Whether reads check the pages that they return. A version 1 layer has one hash for all of
+    /// its pages, so its user must [`verify`](Self::verify) it first.
+    pub fn checks_reads(&self) -> bool {
+        self.index.footer.has_page_hashes()
+    }
+
+    /// Checks every byte that a reader or a mapping of the file can see.
     pub fn verify(&self) -> Result<()> {
-        let mut hasher = blake3::Hasher::new();
+        let mut digest = blake3::Hasher::new();
         let mut buffer = vec![0; bytes_in(BATCH_PAGES)];
-        for run in self.stored() {
-            for batch in batches(run.pages()) {
-                let data = &mut buffer[..bytes_in(batch.end - batch.start)];
-                self.read_at(run.offset_of(batch.start).expect("the run is stored"), data)?;
-                hasher.update(data);
-            }
+        for batch in self.stored_runs().flat_map(|run| batches(run.pages())) {
+            let data = &mut buffer[..bytes_in(batch.end - batch.start)];
+            match self.read_and_check(batch.start, data)? {
+                Some(hashes) => digest.update(hashes.as_bytes()),
+                None => digest.update(data),
+            };
         }
-        if hasher.finalize() != self.footer.digest {
-            return Err(damaged("its pages do not match their checksum").in_file(&self.name));
+        if digest.finalize() != self.index.footer.digest {
+            return Err(self.mismatch());
+        }
+        if self.is_in_place() {
+            self.verify_gaps(&mut buffer)?;
         }
         Ok(())
     }
 
-    pub fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        self.file.read_exact_at(offset, buffer).map_err(|error| {
-            match error.kind() {
-                std::io::ErrorKind::UnexpectedEof => damaged("it was cut short"),
-                _ => error.into(),
-            }
-            .in_file(&self.name)
-        })
+    /// Fills `buffer` with pages from `first` on, which all lie in one stored run.
+    pub(crate) fn read(&self, first: u64, buffer: &mut [u8]) -> Result<()> {
+        // A batch is still in the CPU's cache when it is hashed.
+        let firsts = (first..).step_by(bytes_in(BATCH_PAGES) / PAGE_SIZE);
+        for (first, batch) in firsts.zip(buffer.chunks_mut(bytes_in(BATCH_PAGES))) {
+            self.read_and_check(first, batch)?;
+        }
+        Ok(())
     }
 
     /// The run that holds `page`, or else the next one.
     pub(crate) fn run_from(&self, page: u64) -> Option<&Run> {
-        self.runs.get(self.runs.partition_point(|run| run.pages().end <= page))
+        self.index.runs.get(self.index.position_from(page))
     }
 
-    fn stored(&self) -> impl Iterator<Item = &Run> {
-        self.runs.iter().filter(|run| run.slot != ZERO)
-    }
-}
-
-fn read_index(file: &File) -> Result<(Footer, Vec<Run>)> {
-    let cut_short = || damaged("it was cut short, or is not a Ramet layer");
-    let footer_at = file.metadata()?.len().checked_sub(size_of::<Footer>() as u64);
-    let footer_at = footer_at.ok_or_else(cut_short)?;
-    let mut footer = Footer::new_zeroed();
-    file.read_exact_at(footer_at, footer.as_mut_bytes())?;
-    if footer.magic != MAGIC {
-        return Err(cut_short());
-    }
-    if footer.version != VERSION {
-        let found = footer.version.get();
-        return Err(Error::Version { what: "the layer", found, known: VERSION });
-    }
-
-    let (pages, slots, count) = (footer.pages.get(), footer.slots.get(), footer.runs.get());
-    let plausible = pages < u64::from(ZERO) && slots <= pages && count <= MAX_RUNS;
-    if !plausible || slots * PAGE + count * size_of::<Run>() as u64 != footer_at {
-        return Err(damaged("its size does not match its footer"));
-    }
-    let mut runs = vec![Run::new_zeroed(); usize::try_from(count).expect("checked above")];
-    file.read_exact_at(slots * PAGE, runs.as_mut_bytes())?;
-    if footer.checksum != footer.checksum_with(&runs) {
-        return Err(damaged("its index does not match its checksum"));
-    }
-
-    let mut end = 0;
-    for run in &runs {
-        let range = run.pages();
-        let in_file = run.offset_of(range.end).is_none_or(|offset| offset <= slots * PAGE);
-        if range.is_empty() || range.start < end || range.end > pages || !in_file {
-            return Err(damaged("its index is out of order or out of range"));
+    /// Returns the hashes that the pages matched, if the layer has them.
+    fn read_and_check(&self, first: u64, buffer: &mut [u8]) -> Result<Option<Vec<PageHash>>> {
+        let position = self.index.position_from(first);
+        let run = &self.index.runs[position];
+        self.read_bytes(run.offset_of(first).expect("the run is stored"), buffer)?;
+        if !self.checks_reads() {
+            return Ok(None);
         }
-        end = range.end;
+        let ordinal = u64::from(self.index.stored_before[position]) + (first - run.pages().start);
+        let mut hashes = vec![PageHash::ZERO; buffer.len() / PAGE_SIZE];
+        self.read_bytes(self.slots() * PAGE + ordinal * PAGE_HASH_BYTES, hashes.as_mut_bytes())?;
+        let found = (first..).zip(buffer.chunks(PAGE_SIZE)).map(|(at, page)| hash_page(at, page));
+        if !found.eq(hashes.iter().copied()) {
+            return Err(self.mismatch());
+        }
+        Ok(Some(hashes))
     }
-    Ok((footer, runs))
+
+    /// A mapping shows the gaps between the stored runs too, so they must hold only zeros.
+    fn verify_gaps(&self, buffer: &mut [u8]) -> Result<()> {
+        let end = self.slots()..self.slots();
+        let mut next = 0;
+        for stored in self.stored_runs().map(Run::pages).chain([end]) {
+            let mut gap = next..stored.start;
+            while let Some(batch) = self.first_allocated(gap.clone()) {
+                let data = &mut buffer[..bytes_in(batch.end - batch.start)];
+                self.read_bytes(batch.start * PAGE, data)?;
+                if !data.chunks(PAGE_SIZE).all(is_zero) {
+                    return Err(self.mismatch());
+                }
+                gap.start = batch.end;
+            }
+            next = stored.end;
+        }
+        Ok(())
+    }
+
+    /// The first batch of `slots` that is not known to be a hole in the file.
+    fn first_allocated(&self, mut slots: Range<u64>) -> Option<Range<u64>> {
+        #[cfg(target_os = "linux")]
+        if let Ok(offset) =
+            rustix::fs::seek(&self.file, rustix::fs::SeekFrom::Data(slots.start * PAGE))
+        {
+            slots.start = offset / PAGE;
+        }
+        slots.end = slots.end.max(slots.start);
+        batches(slots).next()
+    }
+
+    fn read_bytes(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.file.read_exact_at(offset, buffer).map_err(|error| {
+            let error = match error.kind() {
+                io::ErrorKind::UnexpectedEof => damaged("it was cut short"),
+                _ => error.into(),
+            };
+            error.in_file(&self.name)
+        })
+    }
+
+    fn mismatch(&self) -> Error {
+        damaged("its pages do not match their checksum").in_file(&self.name)
+    }
+
+    fn stored_runs(&self) -> impl Iterator<Item = &Run> {
+        self.index.runs.iter().filter(|run| run.is_stored())
+    }
 }

@@ -1,20 +1,44 @@
 //! Stored state: a checksummed header, then sections labelled by kind and version.
 
+use std::cmp::Ordering;
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::{Error, Result, damaged};
+use crate::error::{Error, Result, damaged};
 
 const MAX_STATE: usize = 16 << 20;
 const MAGIC: [u8; 8] = *b"RAMETSTA";
 const VERSION: u32 = 1;
 
-/// A type that is stored. A change to its fields needs a new `VERSION`, and a migration.
+/// A type that is stored. Postcard encodes fields by position, so the type is frozen once it has
+/// been released: a change takes a new type with the next `VERSION`, whose [`Self::upgrade`] decodes
+/// the old type and converts it.
 pub trait Section: Serialize + DeserializeOwned {
     const KIND: &'static str;
     const VERSION: u32;
+
+    /// Converts a section that was stored with an earlier version. A first version has none.
+    fn upgrade(earlier: EarlierSection) -> Result<Self> {
+        Err(earlier.unknown())
+    }
+}
+
+/// A section whose version is older than the one that was asked for.
+#[derive(Debug)]
+pub struct EarlierSection<'a>(&'a Entry);
+
+impl EarlierSection<'_> {
+    /// Decodes it as `S`, the previous version's type, upgrading it that far if it is older still.
+    pub fn decode<S: Section>(self) -> Result<S> {
+        self.0.decode()
+    }
+
+    fn unknown(&self) -> Error {
+        damaged(format!("its {} section has a version that never existed", self.0.kind))
+    }
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -34,6 +58,21 @@ struct Entry {
     body: Vec<u8>,
 }
 
+impl Entry {
+    fn decode<S: Section>(&self) -> Result<S> {
+        match self.version.cmp(&S::VERSION) {
+            Ordering::Less => S::upgrade(EarlierSection(self)),
+            Ordering::Equal => match postcard::take_from_bytes(&self.body) {
+                Ok((section, [])) => Ok(section),
+                _ => Err(damaged(format!("its {} section is malformed", S::KIND))),
+            },
+            Ordering::Greater => {
+                Err(Error::Version { what: S::KIND, found: self.version, known: S::VERSION })
+            }
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Sections(Vec<Entry>);
 
@@ -48,16 +87,19 @@ impl Sections {
         self.0.push(Entry { kind: S::KIND.into(), version: S::VERSION, body });
     }
 
+    /// The section of this kind, upgraded if it was stored with an earlier version.
     pub fn get<S: Section>(&self) -> Result<S> {
-        let entry = self.0.iter().find(|entry| entry.kind == S::KIND);
-        let entry = entry.ok_or_else(|| damaged(format!("it has no {} section", S::KIND)))?;
-        if entry.version != S::VERSION {
-            return Err(Error::Version { what: S::KIND, found: entry.version, known: S::VERSION });
-        }
-        match postcard::take_from_bytes(&entry.body) {
-            Ok((section, [])) => Ok(section),
-            _ => Err(damaged(format!("its {} section is malformed", S::KIND))),
-        }
+        self.find()?.ok_or_else(|| damaged(format!("it has no {} section", S::KIND)))
+    }
+
+    /// Like [`Self::get`], for a kind of section that earlier releases did not store.
+    pub fn find<S: Section>(&self) -> Result<Option<S>> {
+        self.0.iter().find(|entry| entry.kind == S::KIND).map(Entry::decode).transpose()
+    }
+
+    /// The kind and the stored version of each section.
+    pub fn versions(&self) -> impl Iterator<Item = (&str, u32)> {
+        self.0.iter().map(|entry| (entry.kind.as_str(), entry.version))
     }
 
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
@@ -113,6 +155,24 @@ mod tests {
         assert_eq!(sections.get::<Sample<2>>().unwrap().0, "kept");
         let refusal = sections.get::<Sample<1>>().unwrap_err().to_string();
         assert!(refusal.contains("sample has format version 2"), "{refusal}");
+    }
+
+    #[test]
+    fn an_earlier_version_is_upgraded() {
+        #[derive(serde::Serialize, serde::Deserialize)]
+        struct WithCount(String, u32);
+
+        impl Section for WithCount {
+            const KIND: &'static str = "sample";
+            const VERSION: u32 = 3;
+
+            fn upgrade(earlier: EarlierSection) -> Result<Self> {
+                earlier.decode().map(|Sample::<2>(text)| Self(text, 1))
+            }
+        }
+
+        let WithCount(text, count) = Sections::from_bytes(&stored()).unwrap().get().unwrap();
+        assert_eq!((text.as_str(), count), ("kept", 1));
     }
 
     #[test]

@@ -8,9 +8,9 @@ use std::ops::Range;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::{
-    BATCH_PAGES, Chain, PAGE, Result, Source, batches, bytes_in, damaged, is_zero, runs_by,
-};
+use crate::chain::{Chain, Source};
+use crate::error::{Result, damaged};
+use crate::pages::{BATCH_PAGES, PAGE, batches, bytes_in, is_zero, runs_by};
 
 const END: u32 = 0;
 const DATA: u32 = 1;
@@ -46,6 +46,11 @@ impl<W: Write> PageWriter<W> {
             }
         }
         Ok(())
+    }
+
+    /// Adds pages that are known to be zero.
+    pub fn write_zeros(&mut self, pages: Range<u64>) -> io::Result<()> {
+        self.header(ZERO, pages)
     }
 
     /// Adds `pages`, which `read` supplies a batch at a time.

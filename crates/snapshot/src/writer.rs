@@ -7,12 +7,11 @@ use std::ops::Range;
 use positioned_io::WriteAt;
 use zerocopy::IntoBytes;
 
-use crate::layer::{Footer, MAGIC, Run, VERSION, ZERO};
+use crate::chain::{Chain, Source};
+use crate::error::{Result, damaged};
+use crate::index::{Footer, MAGIC, PageHash, Run, VERSION, ZERO, hash_page};
+use crate::pages::{BATCH_PAGES, PAGE, PAGE_SIZE, batches, bytes_in, is_zero, runs_by};
 use crate::stream::{PageReader, Pages};
-use crate::{
-    BATCH_PAGES, Chain, PAGE, PAGE_SIZE, Result, Source, batches, bytes_in, damaged, is_zero,
-    runs_by,
-};
 
 /// Where a layer keeps its pages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +29,7 @@ pub struct LayerWriter {
     placement: Placement,
     pages: u64,
     runs: Vec<Run>,
-    hasher: blake3::Hasher,
+    hashes: Vec<PageHash>,
     /// Data that is to be written from slot `pending_at`.
     pending: Vec<u8>,
     pending_at: u64,
@@ -39,8 +38,15 @@ pub struct LayerWriter {
 impl LayerWriter {
     /// Starts a layer of a RAM or disk of `pages` pages in an empty file.
     pub fn new(file: File, pages: u64, placement: Placement) -> Self {
-        let (runs, pending) = (Vec::new(), Vec::new());
-        Self { file, placement, pages, runs, hasher: blake3::Hasher::new(), pending, pending_at: 0 }
+        Self {
+            file,
+            placement,
+            pages,
+            runs: Vec::new(),
+            hashes: Vec::new(),
+            pending: Vec::new(),
+            pending_at: 0,
+        }
     }
 
     /// Adds those pages of a stream that differ from `parent`.
@@ -92,7 +98,7 @@ impl LayerWriter {
         Ok(())
     }
 
-    /// Writes the index. The caller syncs the file if it must last.
+    /// Writes the page hashes and the index. The caller syncs the file if it must last.
     pub fn finish(mut self) -> Result<File> {
         self.flush()?;
         let slots = match self.placement {
@@ -103,14 +109,14 @@ impl LayerWriter {
             pages: self.pages.into(),
             slots: slots.into(),
             runs: (self.runs.len() as u64).into(),
-            digest: self.hasher.finalize().into(),
+            digest: blake3::hash(self.hashes.as_bytes()).into(),
             checksum: 0.into(),
             version: VERSION.into(),
             magic: MAGIC,
         };
         footer.checksum = footer.checksum_with(&self.runs).into();
-        self.file
-            .write_all_at(slots * PAGE, &[self.runs.as_bytes(), footer.as_bytes()].concat())?;
+        let tail = [self.hashes.as_bytes(), self.runs.as_bytes(), footer.as_bytes()].concat();
+        self.file.write_all_at(slots * PAGE, &tail)?;
         Ok(self.file)
     }
 
@@ -118,6 +124,8 @@ impl LayerWriter {
         let next = span(self.pending_at, &self.pending).end;
         let slot = if self.placement == Placement::InPlace { first } else { next };
         self.add_run(span(first, data), slot)?;
+        let pages = (first..).zip(data.chunks(PAGE_SIZE));
+        self.hashes.extend(pages.map(|(number, page)| hash_page(number, page)));
         let full = next.is_multiple_of(BATCH_PAGES) || self.pending.len() >= bytes_in(BATCH_PAGES);
         if slot != next || full {
             self.flush()?;
@@ -129,7 +137,6 @@ impl LayerWriter {
 
     fn flush(&mut self) -> Result<()> {
         self.file.write_all_at(self.pending_at * PAGE, &self.pending)?;
-        self.hasher.update(&self.pending);
         self.pending_at = span(self.pending_at, &self.pending).end;
         self.pending.clear();
         Ok(())

@@ -94,6 +94,30 @@ fn damage_is_reported_with_the_name_of_the_file() {
     assert!(open(&file).unwrap_err().to_string().contains("cut short"));
 }
 
+fn set_byte(file: &File, at: u64) {
+    file.try_clone().unwrap().write_all_at(at, &[0x55]).unwrap();
+}
+
+#[test]
+fn a_damaged_page_fails_its_own_reads_and_is_never_merged() {
+    let files = [layer_over(&[], &[7; 3 * PAGE_SIZE])];
+    set_byte(&files[0], PAGE + 9);
+    let chain = chain(&files);
+    let reads = [0, 1, 2].map(|page| chain.read(page, &mut [0; PAGE_SIZE]).is_ok());
+    assert_eq!(reads, [true, false, true]);
+    let refusal = writer(Placement::Packed).add_chain(&chain).unwrap_err().to_string();
+    assert!(refusal.starts_with("the-file: "), "{refusal}");
+}
+
+#[test]
+fn data_in_a_gap_that_a_mapping_would_show_is_damage() {
+    for page in [2, 600, PAGES - 1] {
+        let file = layer_over(&[], &[7; 2 * PAGE_SIZE]);
+        set_byte(&file, page * PAGE + 1);
+        assert!(open(&file).unwrap().verify().is_err(), "page {page}");
+    }
+}
+
 #[test]
 fn a_stream_that_is_cut_off_or_out_of_range_is_refused() {
     let whole = stream_of(0, &[1; PAGE_SIZE]);
