@@ -51,7 +51,7 @@ pub fn kernel(input: &[u8]) {
         ram,
         vcpus: 1,
         registration: Default::default(),
-        bell: Arc::new(|| {}),
+        notifier: Arc::new(|| {}),
         disk: None,
     };
     _ = Machine::boot(

@@ -89,8 +89,9 @@ fn load_modules() -> io::Result<()> {
 fn switch_root() -> io::Result<()> {
     wait_for(PROBE_LIMIT, || Path::new(DISK).exists().then_some(())).cannot("find the disk")?;
     fs::create_dir(NEW_ROOT)?;
-    // With access times, a clone that only reads would still write to its disk.
-    rustix::mount::mount(DISK, NEW_ROOT, "ext4", MountFlags::NOATIME, c"")
+    // With access times, a clone that only reads would still write to its disk. With
+    // `discard`, the blocks of deleted files go back to the host.
+    rustix::mount::mount(DISK, NEW_ROOT, "ext4", MountFlags::NOATIME, c"discard")
         .cannot("mount the disk")?;
     for old in TOP_MOUNTS {
         let new = PathBuf::from(format!("{NEW_ROOT}{old}"));

@@ -58,12 +58,12 @@ impl Ioapic {
             (WINDOW, select) => entry(select).map_or(0, |(pin, half)| state.entries[pin][half]),
             _ => 0,
         };
-        crate::answer(data, &value.to_le_bytes());
+        crate::bus::answer_read(data, &value.to_le_bytes());
     }
 
     pub fn write(&self, offset: u64, data: &[u8]) {
         let mut value = [0; 4];
-        crate::answer(&mut value, data);
+        crate::bus::answer_read(&mut value, data);
         let mut state = self.lock();
         match (offset, state.select, entry(state.select)) {
             (SELECT, ..) => state.select = value[0],

@@ -4,6 +4,7 @@
 //! are stopped nothing is in flight, and its state can be saved. All that a guest writes is input:
 //! a guest that breaks a rule breaks its own device, and no more.
 
+mod bus;
 #[cfg(target_os = "linux")]
 mod disk;
 mod ioapic;
@@ -11,16 +12,8 @@ mod serial;
 #[cfg(target_os = "linux")]
 pub mod virtio;
 
+pub use bus::Notifier;
 #[cfg(target_os = "linux")]
-pub use disk::Disk;
+pub use disk::{Disk, DiskError, DiskLimits, free_bytes};
 pub use ioapic::{Ioapic, IrqLine};
 pub use serial::Serial;
-
-/// Tells the VMM's loop that a device has something for it.
-pub type Bell = std::sync::Arc<dyn Fn() + Send + Sync>;
-
-/// Answers a read of any width from a little-endian value.
-fn answer(data: &mut [u8], value: &[u8]) {
-    let padded = value.iter().copied().chain(std::iter::repeat(0));
-    data.iter_mut().zip(padded).for_each(|(to, byte)| *to = byte);
-}

@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use vm_superio::serial::SerialEvents;
 use vm_superio::{SerialState, Trigger};
 
-use crate::{Bell, IrqLine};
+use crate::bus::Notifier;
+use crate::ioapic::IrqLine;
 
 /// The loop takes output long before there is this much, unless it is stuck.
 const MAX_OUTPUT: usize = 1 << 20;
@@ -42,12 +43,12 @@ pub struct Serial {
 }
 
 impl Serial {
-    pub fn new(irq: IrqLine, bell: Bell) -> Self {
-        let output = Output { bytes: Vec::new(), bell: bell.clone(), awaited: false };
+    pub fn new(irq: IrqLine, notifier: Notifier) -> Self {
+        let output = Output { bytes: Vec::new(), notifier: notifier.clone() };
         Self {
             uart: vm_superio::Serial::with_events(
                 irq,
-                Wakeup { bell, wanted: false.into() },
+                Wakeup { notifier, wanted: false.into() },
                 output,
             ),
         }
@@ -63,7 +64,7 @@ impl Serial {
         data.iter().for_each(|byte| _ = self.uart.write(register, *byte));
     }
 
-    /// Offers input, and returns how much the FIFO took. If that was not all, the bell rings when
+    /// Offers input, and returns how much the FIFO took. If that was not all, the notifier is called when
     /// the FIFO has run empty.
     pub fn send(&mut self, input: &[u8]) -> usize {
         let taken = self.uart.enqueue_raw_bytes(input).unwrap_or(0);
@@ -71,17 +72,7 @@ impl Serial {
         taken
     }
 
-    /// Says whether the caller will look at the output soon, bell or no bell.
-    pub fn await_output(&mut self, awaited: bool) {
-        self.uart.writer_mut().awaited = awaited;
-    }
-
-    /// What the guest has written. The bell rings for each end of a line, and for a first byte
-    /// that is not awaited.
-    pub fn output(&self) -> &[u8] {
-        &self.uart.writer().bytes
-    }
-
+    /// What the guest has written. The notifier is called for the first byte after each call.
     pub fn take_output(&mut self) -> Vec<u8> {
         std::mem::take(&mut self.uart.writer_mut().bytes)
     }
@@ -92,12 +83,12 @@ impl Serial {
 
     /// Raises the interrupt again if one was pending, so that output goes on.
     pub fn load(&mut self, from: &Sections) -> ramet_snapshot::Result<()> {
-        let (irq, bell) = (self.uart.interrupt_evt().clone(), self.uart.events().bell.clone());
-        let output = Output { bytes: self.take_output(), bell: bell.clone(), awaited: false };
+        let (irq, notifier) = (self.uart.interrupt_evt().clone(), self.uart.events().notifier.clone());
+        let output = Output { bytes: self.take_output(), notifier: notifier.clone() };
         self.uart = vm_superio::Serial::from_state(
             &from.get::<State>()?.0,
             irq,
-            Wakeup { bell, wanted: true.into() },
+            Wakeup { notifier, wanted: true.into() },
             output,
         )
         .map_err(|error| ramet_snapshot::Error::Damaged(format!("COM1: {error}")))?;
@@ -115,7 +106,7 @@ impl Trigger for IrqLine {
 }
 
 struct Wakeup {
-    bell: Bell,
+    notifier: Notifier,
     wanted: Cell<bool>,
 }
 
@@ -125,21 +116,20 @@ impl SerialEvents for Wakeup {
     fn tx_lost_byte(&self) {}
     fn in_buffer_empty(&self) {
         if self.wanted.take() {
-            (self.bell)();
+            (self.notifier)();
         }
     }
 }
 
 struct Output {
     bytes: Vec<u8>,
-    bell: Bell,
-    awaited: bool,
+    notifier: Notifier,
 }
 
 impl Write for Output {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.bytes.is_empty() && !self.awaited || bytes.contains(&b'\n') {
-            (self.bell)();
+        if self.bytes.is_empty() {
+            (self.notifier)();
         }
         if self.bytes.len() < MAX_OUTPUT {
             self.bytes.extend_from_slice(bytes);

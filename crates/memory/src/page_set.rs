@@ -27,6 +27,32 @@ impl PageSet {
         }
     }
 
+    /// Takes `pages` out, and returns those of them that were members.
+    pub fn remove(&mut self, pages: Range<u64>) -> Self {
+        let removed = self.within(pages);
+        for (index, bits) in removed.words() {
+            match self.word(index) & !bits {
+                0 => self.words.remove(&index),
+                rest => self.words.insert(index, rest),
+            };
+        }
+        removed
+    }
+
+    /// The members that are among `pages`.
+    pub fn within(&self, pages: Range<u64>) -> Self {
+        let mut found = Self::default();
+        for (index, bits) in self.words.range(pages.start / BITS..pages.end.div_ceil(BITS)) {
+            // The bits of this word that stand for `page` and all above it.
+            let from = |page: u64| match page.saturating_sub(index * BITS) {
+                bit @ ..BITS => u64::MAX << bit,
+                _ => 0,
+            };
+            found.insert_word(*index, bits & from(pages.start) & !from(pages.end));
+        }
+        found
+    }
+
     pub fn word(&self, index: u64) -> u64 {
         self.words.get(&index).copied().unwrap_or(0)
     }
@@ -94,8 +120,13 @@ mod tests {
         for _ in 0..60 {
             let start = random.u64(..5000);
             let range = start..start + random.u64(..150);
-            plain.extend(range.clone());
-            set.insert(range);
+            if random.u8(..3) == 0 {
+                let removed = plain.extract_if(range.clone(), |_| true);
+                assert!(set.remove(range).ranges().flatten().eq(removed));
+            } else {
+                plain.extend(range.clone());
+                set.insert(range);
+            }
             assert!(set.ranges().flatten().eq(plain.iter().copied()));
             assert!(
                 set.ranges().all(|range| set.contains(range.start) && !set.contains(range.end))

@@ -5,6 +5,8 @@
 
 pub mod control;
 pub mod files;
+#[cfg(target_os = "linux")]
+pub mod ipc;
 pub mod jobs;
 pub mod link;
 pub mod mux;

@@ -5,28 +5,11 @@
 
 #[cfg(target_os = "linux")]
 pub mod api;
+mod error;
 pub mod machine;
 #[cfg(target_os = "linux")]
 pub mod process;
+mod stop;
+pub mod stopwatch;
 
-pub type Result<T> = std::result::Result<T, Error>;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error(transparent)]
-    Hypervisor(#[from] ramet_hypervisor::Error),
-    #[error(transparent)]
-    Memory(#[from] ramet_memory::Error),
-    #[error(transparent)]
-    Snapshot(#[from] ramet_snapshot::Error),
-    #[error(transparent)]
-    Io(#[from] std::io::Error),
-    #[error("cannot boot this kernel: {0}")]
-    Kernel(String),
-    #[error("{0}")]
-    Guest(String),
-    #[error("{0}")]
-    Refused(&'static str),
-    #[error("{0}")]
-    Stopped(machine::Stop),
-}
+pub use error::{Error, Result};

@@ -2,7 +2,8 @@
 
 use ramet_memory::DeviceAccess;
 
-use super::{Broken, Device, Queue};
+use super::device::Device;
+use super::queue::{Broken, Queue};
 
 const FEATURE_REPORTING: u64 = 1 << 5;
 /// It follows the inflate and deflate queues, which are idle: the host never asks for pages.

@@ -6,8 +6,9 @@ use std::io::{Read, Write};
 use ramet_memory::DeviceAccess;
 use serde::{Deserialize, Serialize};
 
-use super::{Broken, Device, Queue};
-use crate::Bell;
+use super::device::Device;
+use super::queue::{Broken, Queue};
+use crate::bus::Notifier;
 
 const FEATURE_MULTIPORT: u64 = 1 << 1;
 const TO_GUEST: usize = 0;
@@ -34,12 +35,12 @@ pub struct State {
 
 pub struct Console {
     state: State,
-    bell: Bell,
+    notifier: Notifier,
 }
 
 impl Console {
-    pub fn new(bell: Bell) -> Self {
-        Self { state: State::default(), bell }
+    pub fn new(notifier: Notifier) -> Self {
+        Self { state: State::default(), notifier }
     }
 
     /// Gives the guest as much of `bytes` as it has room for, and returns how much that was.
@@ -50,7 +51,10 @@ impl Console {
                 // An empty buffer would let a guest keep us here.
                 let count = request.writer()?.write(&bytes[sent..])?;
                 sent += count;
-                (count > 0).then_some(count).ok_or(Broken)
+                if count == 0 {
+ return Err(Broken::new("a receive buffer is empty"));
+}
+Ok(count)
             })?;
             if !served {
                 break;
@@ -68,14 +72,14 @@ impl Console {
         let count = queue.serve_all(|request| {
             let mut reader = request.reader()?;
             if reader.available_bytes() > MAX_BUFFER {
-                return Err(Broken);
+                return Err(Broken::new("a transmit buffer is too large"));
             }
             reader.read_to_end(&mut bytes)?;
             Ok(0)
         })?;
         // The driver takes used buffers back whenever it writes, and waits for word of them only
         // once the queue is full. An interrupt for each would cost the guest three exits.
-        queue.news &= count >= DATA_QUEUE_SIZE / 2;
+        queue.needs_interrupt &= count >= DATA_QUEUE_SIZE / 2;
         Ok(bytes)
     }
 
@@ -125,7 +129,7 @@ impl Device for Console {
         if index >= CONTROL_TO_GUEST {
             self.exchange_control(queues)?;
         }
-        (self.bell)();
+        (self.notifier)();
         Ok(())
     }
 

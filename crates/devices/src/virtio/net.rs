@@ -11,8 +11,9 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 use virtio_bindings::virtio_net::*;
 
-use super::{Broken, Device, Queue};
-use crate::Bell;
+use super::device::Device;
+use super::queue::{Broken, Queue};
+use crate::bus::Notifier;
 
 const ETHERNET_HEADER: usize = 14;
 const HEADERS: usize = size_of::<virtio_net_hdr_v1>() + ETHERNET_HEADER;
@@ -29,7 +30,7 @@ pub struct Net {
     /// The marker of the latest rewind. It belongs to the link, so no snapshot or reset touches it.
     marker: RewindMarker,
     marker_state: MarkerState,
-    bell: Bell,
+    notifier: Notifier,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -42,13 +43,13 @@ enum MarkerState {
 }
 
 impl Net {
-    pub fn new(bell: Bell) -> Self {
+    pub fn new(notifier: Notifier) -> Self {
         Self {
             inbound: Vec::new(),
             outbound: Vec::new(),
             marker: RewindMarker::default(),
             marker_state: MarkerState::Acknowledged,
-            bell,
+            notifier,
         }
     }
 
@@ -159,7 +160,7 @@ impl Device for Net {
     }
 
     fn notify(&mut self, _: usize, _: &mut [Queue]) -> Result<(), Broken> {
-        (self.bell)();
+        (self.notifier)();
         Ok(())
     }
 

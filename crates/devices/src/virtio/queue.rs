@@ -9,7 +9,31 @@ use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
 use virtio_queue::{DescriptorChain, QueueOwnedT, QueueState, QueueT};
 use vm_memory::{Bytes, GuestAddress};
 
-use super::Broken;
+/// The driver broke a rule. The device does nothing more until it is reset.
+#[derive(Debug)]
+pub struct Broken {
+    pub cause: String,
+}
+
+impl Broken {
+    pub fn new(cause: impl ToString) -> Self {
+        Self { cause: cause.to_string() }
+    }
+}
+
+impl<E: std::error::Error> From<E> for Broken {
+    fn from(cause: E) -> Self {
+        Self::new(cause)
+    }
+}
+
+/// What a device did with a request.
+pub enum Served {
+    /// It is finished, and this many bytes were written into it.
+    Wrote(usize),
+    /// It stays at the head of the queue, to be served again later.
+    Deferred,
+}
 
 pub type Reader<'a> = virtio_queue::Reader<'a, JournalAt<'a>>;
 pub type Writer<'a> = virtio_queue::Writer<'a, JournalAt<'a>>;
@@ -35,7 +59,7 @@ pub struct Queue {
     pub(super) ring: virtio_queue::Queue,
     ram: Arc<Ram>,
     /// Whether buffers were used that the driver has not been told of.
-    pub(super) news: bool,
+    pub(super) needs_interrupt: bool,
 }
 
 /// A chain of descriptors: what the driver wrote, then room for the answer.
@@ -63,7 +87,7 @@ impl<'a> Request<'a> {
 impl Queue {
     pub(super) fn new(size: u16, ram: Arc<Ram>) -> Self {
         let ring = virtio_queue::Queue::new(size).expect("sizes are powers of two");
-        Self { ring, ram, news: false }
+        Self { ring, ram, needs_interrupt: false }
     }
 
     /// Hands the next request to `serve`, which returns how many bytes it wrote into it.
@@ -71,6 +95,35 @@ impl Queue {
     pub fn serve_one(
         &mut self,
         serve: impl FnOnce(Request) -> Result<usize, Broken>,
+    ) -> Result<bool, Broken> {
+        self.offer_next(|request| serve(request).map(Served::Wrote))
+    }
+
+    /// Serves at most a queue's worth, and returns how many. A driver that adds more meanwhile
+    /// notifies again, so it cannot keep a thread here.
+    pub fn serve_all(
+        &mut self,
+        mut serve: impl FnMut(Request) -> Result<usize, Broken>,
+    ) -> Result<u16, Broken> {
+        self.serve_until_deferred(|request| serve(request).map(Served::Wrote))
+    }
+
+    /// Like [`Self::serve_all`], for a device that may have to put a request off.
+    pub fn serve_until_deferred(
+        &mut self,
+        mut serve: impl FnMut(Request) -> Result<Served, Broken>,
+    ) -> Result<u16, Broken> {
+        let mut count = 0;
+        while count < self.ring.size() && self.offer_next(&mut serve)? {
+            count += 1;
+        }
+        Ok(count)
+    }
+
+    /// Returns whether a request was finished.
+    fn offer_next(
+        &mut self,
+        serve: impl FnOnce(Request) -> Result<Served, Broken>,
     ) -> Result<bool, Broken> {
         let memory = self.ram.guest();
         if !self.ring.ready() {
@@ -83,26 +136,16 @@ impl Queue {
         let Some(chain) = chain else { return Ok(false) };
         // The specification's limit, which an indirect table would get around.
         if chain.clone().nth(self.ring.max_size().into()).is_some() {
-            return Err(Broken);
+            return Err(Broken::new("a descriptor chain is longer than its queue"));
         }
         let head = chain.head_index();
-        let written = serve(Request { chain, ram: &self.ram })?;
+        let Served::Wrote(written) = serve(Request { chain, ram: &self.ram })? else {
+            self.ring.go_to_previous_position();
+            return Ok(false);
+        };
         self.ring.add_used(memory, head, written.try_into()?)?;
-        self.news = true;
+        self.needs_interrupt = true;
         Ok(true)
-    }
-
-    /// Serves at most a queue's worth, and returns how many. A driver that adds more meanwhile
-    /// notifies again, so it cannot keep a thread here.
-    pub fn serve_all(
-        &mut self,
-        mut serve: impl FnMut(Request) -> Result<usize, Broken>,
-    ) -> Result<u16, Broken> {
-        let mut count = 0;
-        while count < self.ring.size() && self.serve_one(&mut serve)? {
-            count += 1;
-        }
-        Ok(count)
     }
 
     /// Asks the driver not to notify: the device has no use for more buffers yet.
@@ -114,7 +157,7 @@ impl Queue {
     }
 
     pub(super) fn take_interrupt(&mut self) -> bool {
-        if !std::mem::take(&mut self.news) {
+        if !std::mem::take(&mut self.needs_interrupt) {
             return false;
         }
         // The driver clears its flag and then looks at the used ring, so we do the reverse.

@@ -5,7 +5,8 @@ use std::io::Write;
 use ramet_memory::DeviceAccess;
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use super::{Broken, Device, Queue};
+use super::device::Device;
+use super::queue::{Broken, Queue};
 
 pub struct Rng;
 

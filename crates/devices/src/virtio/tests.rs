@@ -59,7 +59,7 @@ fn survives_noise<D: Device>(device: D, pump: impl Fn(&mut D, &mut [Queue]) -> R
 #[test]
 fn noise_in_a_queue_breaks_only_the_device() {
     let disk = Disk::open(Chain::default(), tempfile::tempfile().unwrap(), 16, false).unwrap();
-    survives_noise(Block { disk }, |_, _| Ok(()));
+    survives_noise(Block::new(disk, Arc::new(|| {})), |_, _| Ok(()));
     survives_noise(Rng, |_, _| Ok(()));
     survives_noise(Balloon, |_, _| Ok(()));
     survives_noise(Net::new(Arc::new(|| {})), |net, queues| net.pump(queues, None).map(drop));

@@ -9,9 +9,9 @@ use virtio_bindings::virtio_config::*;
 use virtio_bindings::virtio_mmio::*;
 use virtio_queue::QueueT;
 
-use super::queue::Saved;
-use super::{Broken, Device, Queue};
-use crate::IrqLine;
+use super::device::Device;
+use super::queue::{Broken, Queue, Saved};
+use crate::ioapic::IrqLine;
 
 const MAGIC: u32 = u32::from_le_bytes(*b"virt");
 const VENDOR: u32 = u32::from_le_bytes(*b"RAME");
@@ -24,6 +24,7 @@ pub trait Slot: Send + Sync {
     fn load(&self, from: &Sections) -> ramet_snapshot::Result<()>;
 }
 
+/// Snapshots store this, so its fields are frozen.
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Registers {
     status: u32,
@@ -43,6 +44,11 @@ struct State<D: Device> {
 impl<D: Device> Section for State<D> {
     const KIND: &'static str = D::NAME;
     const VERSION: u32 = 1;
+}
+
+/// Decodes the stored state of a device, without building one.
+pub fn check_section<D: Device>(from: &Sections) -> ramet_snapshot::Result<()> {
+    from.get::<State<D>>().map(drop)
 }
 
 pub struct Transport<D>(Mutex<Inner<D>>);
@@ -91,7 +97,8 @@ impl<D: Device> Inner<D> {
         if self.queues.iter_mut().map(Queue::take_interrupt).filter(|wanted| *wanted).count() > 0 {
             causes |= VIRTIO_MMIO_INT_VRING;
         }
-        if result.is_err() {
+        if let Err(Broken { cause }) = &result {
+            tracing::warn!(device = D::NAME, cause, "the guest broke a device, which needs a reset");
             self.registers.status |= VIRTIO_CONFIG_S_NEEDS_RESET;
             causes |= VIRTIO_MMIO_INT_CONFIG;
         }
@@ -172,9 +179,9 @@ impl<D: Device> Slot for Transport<D> {
         let inner = self.lock();
         match offset.checked_sub(VIRTIO_MMIO_CONFIG) {
             Some(at) => {
-                crate::answer(data, inner.device.config().get(at as usize..).unwrap_or(&[]))
+                crate::bus::answer_read(data, inner.device.config().get(at as usize..).unwrap_or(&[]))
             }
-            None => crate::answer(data, &inner.register(offset).to_le_bytes()),
+            None => crate::bus::answer_read(data, &inner.register(offset).to_le_bytes()),
         }
     }
 

@@ -120,6 +120,7 @@ impl Local {
                 pages: linux.disk_pages,
                 // A throwaway VM boots only to make an image's disk, which is read once it is gone.
                 durable: !record.throwaway || matches!(start, Start::Boot { .. }),
+                limits: Default::default(),
             })
         });
         Ok(Launch {
@@ -145,13 +146,9 @@ impl Loading {
         let folder = &this.vm.folder;
         let listener =
             folder.remove_file(SOCKET).and_then(|()| UnixListener::bind(folder.short_path(SOCKET)));
-        let link = this.vm.record.grants.network.as_ref().map(|_| super::packet_pair()).transpose();
         let wiring = Wiring {
             listener: Fd::new(listener.cannot("make the VM's socket")?),
             log: Fd::new(folder.writable(LOG, OFlags::APPEND).cannot("open the VM's log")?),
-            network: link
-                .cannot("make the network's link")?
-                .map(|(near, far)| (Fd::new(near), Fd::new(far))),
             first_stream: first_stream.map(Fd::new),
         };
         let Built { timings: inside, landlock } =
@@ -220,7 +217,7 @@ pub fn next_generation(vm: &mut Seen, booting: bool, same_identity: bool) -> Gen
     let added_gib = u32::try_from(vm.record.spec.layout.added >> 30).unwrap_or(0);
     let patience = if booting { BOOT_PATIENCE } else { WAKE_PATIENCE };
     let patience = patience + PATIENCE_PER_ADDED_GIB * added_gib;
-    Generation { id: vm.record.generation.0, wake: wake.map(Box::new), patience }
+    Generation { id: vm.record.generation.0, wake: wake.map(Box::new), timeout: patience }
 }
 
 /// The console's last lines are all that says why a guest did not start.

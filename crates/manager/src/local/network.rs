@@ -33,8 +33,9 @@ impl Local {
     pub fn take_link(&self, name: &Name) -> Result<Option<(OwnedFd, File)>> {
         let vm = Seen::look(&self.config.home, name)?;
         let log = vm.folder.writable(LOG, OFlags::APPEND).cannot("open the VM's log")?;
-        let link: Option<Fd> = vm.vmm().ask(&Request::TakeLink, PATIENCE)?;
-        Ok(link.map(|link| (link.take(), log)))
+        let (near, far) = packet_pair().cannot("make the network's link")?;
+        vm.vmm().ask::<()>(&Request::AttachLink(Fd::new(near)), PATIENCE)?;
+        Ok(Some((far, log)))
     }
 
     pub fn set_network(&self, name: Name, policy: Option<Policy>) -> Result<()> {

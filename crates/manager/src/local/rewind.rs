@@ -137,7 +137,7 @@ fn go_back<T>(
 ) -> Result<T> {
     watch.lap("open");
     let generation = next_generation(vm, false, false);
-    let patience = generation.patience + PATIENCE;
+    let patience = generation.timeout + PATIENCE;
     vm.vmm().send(connection, &Request::Rewind(generation))?;
     let done = meanwhile(&mut vm.record);
     vm.vmm().answer::<()>(connection, patience)?;

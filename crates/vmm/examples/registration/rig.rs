@@ -41,7 +41,7 @@ pub struct Guest<V: Vm> {
     history: History,
     vcpus: u8,
     parent: Vec<Arc<NamedTempFile>>,
-    bell: Receiver<()>,
+    notifier: Receiver<()>,
     output: VecDeque<u8>,
 }
 
@@ -53,17 +53,17 @@ pub struct Snapshot {
 }
 
 fn parts(ram: &Arc<Ram>, vcpus: u8, registration: lazy::Options) -> (Parts, Receiver<()>) {
-    let (ring, bell) = mpsc::sync_channel(1);
+    let (ring, notifier) = mpsc::sync_channel(1);
     let parts = Parts {
         confine_vcpu: || Ok(()),
         ram: ram.clone(),
         vcpus,
         registration,
-        bell: Arc::new(move || _ = ring.try_send(())),
+        notifier: Arc::new(move || _ = ring.try_send(())),
         #[cfg(target_os = "linux")]
         disk: None,
     };
-    (parts, bell)
+    (parts, notifier)
 }
 
 pub fn boot<H: Hypervisor>(
@@ -72,13 +72,13 @@ pub fn boot<H: Hypervisor>(
     vcpus: u8,
 ) -> Result<Probe<Guest<H::Vm>>> {
     let ram = Arc::new(Ram::blank(layout)?);
-    let (parts, bell) = parts(&ram, vcpus, lazy::Options::default());
+    let (parts, notifier) = parts(&ram, vcpus, lazy::Options::default());
     let kernel = tempfile::tempfile()?;
     (&kernel).write_all(ramet_probe::IMAGE)?;
     let boot = Boot { kernel: &kernel, initrd: None, cmdline: "" };
     let (machine, history) = (Machine::boot(hypervisor, parts, boot)?, History::new(ram.clone())?);
     let (parent, output) = Default::default();
-    Ok(Probe::new(Guest { machine, ram, history, vcpus, parent, bell, output }))
+    Ok(Probe::new(Guest { machine, ram, history, vcpus, parent, notifier, output }))
 }
 
 impl Snapshot {
@@ -99,10 +99,10 @@ impl Snapshot {
             hint: None,
         };
         let Restored { ram, history, .. } = restore.run()?;
-        let (parts, bell) = parts(&ram, self.vcpus, registration);
+        let (parts, notifier) = parts(&ram, self.vcpus, registration);
         let machine = Machine::restore(hypervisor, parts, &self.state)?;
         let (vcpus, parent, output) = (self.vcpus, self.layers.clone(), VecDeque::new());
-        Ok(Probe::new(Guest { machine, ram, history, vcpus, parent, bell, output }))
+        Ok(Probe::new(Guest { machine, ram, history, vcpus, parent, notifier, output }))
     }
 }
 
@@ -136,7 +136,7 @@ impl<V: Vm> Guest<V> {
             return Err(io::Error::other(why.clone()));
         }
         self.machine.resume();
-        self.bell.recv_timeout(PATIENCE).map_err(|_| io::ErrorKind::TimedOut.into())
+        self.notifier.recv_timeout(PATIENCE).map_err(|_| io::ErrorKind::TimedOut.into())
     }
 }
 

@@ -2,50 +2,52 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
-use ramet_devices::{Bell, Ioapic, IrqLine, Serial};
+use ramet_devices::{Notifier, Ioapic, IrqLine, Serial};
 use ramet_hypervisor::{Address, Bus, Vm};
 use ramet_snapshot::Sections;
 
 #[cfg(target_os = "linux")]
-use super::Peripherals;
-use super::{Stop, map};
+use super::peripherals::{DeviceList, Peripherals};
+use super::map;
+use crate::stop::Stop;
 
 const IOAPIC: std::ops::Range<u64> = map::IOAPIC as u64..map::IOAPIC as u64 + 0x1000;
 const POWER_OFF: u8 = map::SLEEP_TYPE_OFF << 2 | 1 << 5;
 
 pub struct Board {
-    pub(super) ioapic: Arc<Ioapic>,
+    ioapic: Arc<Ioapic>,
     pub(super) events: IrqLine,
     serial: Mutex<Serial>,
     /// A bare machine has none.
     #[cfg(target_os = "linux")]
     pub peripherals: Option<Peripherals>,
     stop: OnceLock<Stop>,
-    pub(super) bell: Bell,
+    notifier: Notifier,
 }
 
 impl Board {
-    pub(super) fn new(vm: Arc<impl Vm>, bell: Bell) -> Self {
+    pub(super) fn new(vm: Arc<impl Vm>, notifier: Notifier) -> Self {
         // A message that no APIC takes is the guest's own mistake.
         let ioapic = Ioapic::new(move |message| _ = vm.interrupt(message));
         Self {
             events: ioapic.line(map::EVENT_PIN),
-            serial: Mutex::new(Serial::new(ioapic.line(map::COM1_PIN), bell.clone())),
+            serial: Mutex::new(Serial::new(ioapic.line(map::COM1_PIN), notifier.clone())),
             #[cfg(target_os = "linux")]
             peripherals: None,
             stop: OnceLock::new(),
             ioapic,
-            bell,
+            notifier,
         }
     }
 
     #[cfg(target_os = "linux")]
-    pub(super) fn with_disk(
+    pub(super) fn with_peripherals(
         mut self,
-        disk: Option<ramet_devices::Disk>,
+        list: DeviceList,
+        disk: ramet_devices::Disk,
         ram: &Arc<ramet_memory::Ram>,
     ) -> Self {
-        self.peripherals = disk.map(|disk| Peripherals::new(disk, ram, &self));
+        self.peripherals = Some(Peripherals::new(list, disk, ram, &self.ioapic, &self.notifier));
         self
     }
 
@@ -53,21 +55,21 @@ impl Board {
         self.serial.lock().expect("no holder panics")
     }
 
-    /// Why the machine must not go on, once it must not. The bell rings when this is set.
+    /// Why the machine must not go on, once it must not. The notifier is called when this is set.
     pub fn stopped(&self) -> Option<&Stop> {
         self.stop.get()
     }
 
     pub fn stop(&self, why: Stop) {
         if self.stop.set(why).is_ok() {
-            (self.bell)();
+            (self.notifier)();
         }
     }
 
     pub(super) fn virtio_devices(&self) -> u8 {
         #[cfg(target_os = "linux")]
-        if self.peripherals.is_some() {
-            return Peripherals::COUNT;
+        if let Some(peripherals) = &self.peripherals {
+            return peripherals.count();
         }
         0
     }
@@ -76,17 +78,18 @@ impl Board {
         self.ioapic.save(to);
         self.serial().save(to);
         #[cfg(target_os = "linux")]
-        self.peripherals.iter().flat_map(Peripherals::slots).for_each(|slot| slot.save(to));
+        if let Some(peripherals) = &self.peripherals {
+ peripherals.save(to);
+}
     }
 
     /// Comes after the vCPUs' state, which would wipe out the interrupts that this raises.
     pub(super) fn load(&self, from: &Sections) -> ramet_snapshot::Result<()> {
         self.ioapic.load(from)?;
         #[cfg(target_os = "linux")]
-        self.peripherals
-            .iter()
-            .flat_map(Peripherals::slots)
-            .try_for_each(|slot| slot.load(from))?;
+if let Some(peripherals) = &self.peripherals {
+ peripherals.load(from)?;
+}
         self.serial().load(from)
     }
 }
@@ -108,7 +111,7 @@ impl Bus for Board {
             }
             #[cfg(target_os = "linux")]
             Address::Memory(at)
-                if let Some((slot, offset)) = Peripherals::at(&self.peripherals, at) =>
+                if let Some(peripherals) = &self.peripherals && let Some((slot, offset)) = peripherals.at(at) =>
             {
                 slot.read(offset, data);
             }
@@ -128,7 +131,7 @@ impl Bus for Board {
             }
             #[cfg(target_os = "linux")]
             Address::Memory(at)
-                if let Some((slot, offset)) = Peripherals::at(&self.peripherals, at) =>
+                if let Some(peripherals) = &self.peripherals && let Some((slot, offset)) = peripherals.at(at) =>
             {
                 slot.write(offset, data);
             }

@@ -12,29 +12,18 @@ use std::sync::Arc;
 
 pub use board::Board;
 #[cfg(target_os = "linux")]
-pub use peripherals::Peripherals;
+pub use peripherals::{DeviceList, Peripherals};
 pub use pvh::Boot;
-use ramet_devices::Bell;
+use ramet_devices::Notifier;
 use ramet_hypervisor::{Hypervisor, Vcpu, Vm, lazy};
 use ramet_memory::{GROWTH_STEP, PageSet, Ram};
 use ramet_snapshot::Sections;
-use serde::{Deserialize, Serialize};
 
 use self::vcpus::Vcpus;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
+pub use crate::stop::Stop;
 
 pub const MAX_VCPUS: u8 = 32;
-
-/// Why a machine ended.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-pub enum Stop {
-    #[error("the guest powered off")]
-    PowerOff,
-    #[error("the guest rebooted or panicked")]
-    Reset,
-    #[error("{0}")]
-    Failed(String),
-}
 
 /// What a machine is made of.
 pub struct Parts {
@@ -43,8 +32,8 @@ pub struct Parts {
     pub registration: lazy::Options,
     /// Each vCPU's thread calls this first. No guest code runs until all of them have.
     pub confine_vcpu: fn() -> std::io::Result<()>,
-    /// Rings when COM1 or another device needs the caller, and when the machine stops.
-    pub bell: Bell,
+    /// Is called when COM1 or another device needs the caller, and when the machine stops.
+    pub notifier: Notifier,
     /// With a disk come all the other virtio devices.
     #[cfg(target_os = "linux")]
     pub disk: Option<ramet_devices::Disk>,
@@ -146,9 +135,15 @@ impl<V: Vm> Machine<V> {
         let (vm, vcpus) =
             hypervisor.create_vm(parts.ram.clone(), parts.vcpus, state, &parts.registration)?;
         let vm = Arc::new(vm);
-        let board = Board::new(vm.clone(), parts.bell);
+        let board = Board::new(vm.clone(), parts.notifier);
         #[cfg(target_os = "linux")]
-        let board = board.with_disk(parts.disk, &parts.ram);
+        let board = match parts.disk {
+            Some(disk) => {
+                let list = state.map_or_else(|| Ok(DeviceList::current()), DeviceList::stored_in)?;
+                board.with_peripherals(list, disk, &parts.ram)
+            }
+            None => board,
+        };
         let board = Arc::new(board);
         let vcpus = Vcpus::spawn(vcpus, &board, parts.confine_vcpu)?;
         Ok(Self { vcpus, board, vm, ram: parts.ram })

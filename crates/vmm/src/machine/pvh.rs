@@ -14,7 +14,7 @@ use vm_memory::{Bytes, GuestAddress};
 use zerocopy::{Immutable, IntoBytes};
 
 use super::map;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 const NOTE_ENTRY: NoteType = NoteType(18);
 const PIECE: usize = 64 << 10;

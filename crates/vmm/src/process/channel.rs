@@ -9,7 +9,7 @@ use ramet_protocol::mux::{Mux, Notice, Side};
 use ramet_protocol::poll::{Poll, Ready};
 use ramet_protocol::splice::Splice;
 
-use crate::Result;
+use crate::error::{Error, Result};
 
 pub struct Channel {
     mux: Mux,
@@ -48,7 +48,6 @@ impl Channel {
     }
 
     /// Whether the agent is new enough for [`Self::flush`]. A snapshot keeps the agent it was made with.
-    #[allow(dead_code)]
     pub fn can_flush(&self) -> bool {
         self.agent_version.is_some_and(|version| version >= FLUSH_VERSION)
     }
@@ -57,7 +56,6 @@ impl Channel {
     /// A frozen guest stays frozen. An agent that is too old is not asked, and the answer is an error.
     ///
     /// It is safe to give up waiting, and then to freeze, thaw or capture the guest.
-    #[allow(dead_code)]
     pub fn flush(&mut self) {
         if self.can_flush() {
             self.ask(Control::Flush);
@@ -94,7 +92,7 @@ impl Channel {
     pub fn pump(&mut self, port: &Transport<Console>, ready: &Ready) -> Result<()> {
         self.mux.feed(&port.drive(Console::receive).unwrap_or_default());
         let broken =
-            |error| super::stopped(format!("the guest's agent broke the protocol: {error}"));
+            |error| Error::fatal(format!("the guest's agent broke the protocol: {error}"));
         while let Some(notice) = self.mux.next_notice().map_err(broken)? {
             let answer = match notice {
                 Notice::Control(Control::Awake(outcome)) => {

@@ -4,7 +4,6 @@ use std::fs::File;
 use std::io::{Seek, Write};
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
-use std::time::{Duration, Instant};
 
 use ramet_protocol::poll::{Interest, Poll, Ready};
 use rustix::io::Errno;
@@ -16,8 +15,6 @@ use crate::machine::Board;
 const MAX_LOG: usize = 2 << 20;
 /// The guest is held while a reader is this far behind.
 const MAX_BACKLOG: usize = 64 << 10;
-/// Part of a line waits this long for the rest. Passing on each byte would wake three processes.
-const LINGER: Duration = Duration::from_millis(5);
 const MAX_READERS: usize = 64;
 
 #[derive(Default)]
@@ -26,8 +23,6 @@ pub struct Console {
     readers: Vec<Reader>,
     /// Input that the UART has had no room for.
     input: Vec<u8>,
-    /// When whatever part of a line the UART holds is to be passed on.
-    due: Option<Instant>,
 }
 
 struct Reader {
@@ -57,7 +52,6 @@ impl Console {
     }
 
     pub fn watch<'a>(&'a self, poll: &mut Poll<'a>) {
-        self.due.into_iter().for_each(|due| poll.until(due));
         for reader in &self.readers {
             let mut interest = Interest::empty();
             interest.set(Interest::IN, reader.typing && self.input.is_empty());
@@ -75,25 +69,10 @@ impl Console {
         }
         let taken = board.serial().send(&self.input);
         self.input.drain(..taken);
-        let output = self.ripe_output(board, taken > 0);
+        let output = board.serial().take_output();
         self.readers.retain_mut(|reader| reader.deliver(&output) && !ready.hung_up(&reader.socket));
         // A full disk costs the log, and not the VM.
         _ = self.record(&output);
-    }
-
-    /// Passes on all that the guest has written, whole lines or not.
-    pub fn flush(&mut self, board: &Board) {
-        self.due = Some(Instant::now());
-        self.pump(board, &Ready::default());
-    }
-
-    /// A guest that was just `prompted` is likely to answer, and need not wake us twice for that.
-    fn ripe_output(&mut self, board: &Board, prompted: bool) -> Vec<u8> {
-        let (mut serial, now) = (board.serial(), Instant::now());
-        let begun = (prompted || !serial.output().is_empty()).then(|| now + LINGER);
-        self.due = self.due.or(begun).filter(|due| now < *due && !serial.output().contains(&b'\n'));
-        serial.await_output(self.due.is_some());
-        if self.due.is_some() { Vec::new() } else { serial.take_output() }
     }
 
     fn record(&self, output: &[u8]) -> std::io::Result<()> {

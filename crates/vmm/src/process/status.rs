@@ -10,8 +10,8 @@ use ramet_protocol::wire;
 use ramet_snapshot::{Layer, PAGE};
 use rustix::fs::FlockOperation;
 
-use crate::Error;
-use crate::machine::Stop;
+use crate::error::Error;
+use crate::stop::Stop;
 
 static STATUS: OnceLock<File> = OnceLock::new();
 /// Complete before any layer is touched, so that the signal handler never finds it locked.

@@ -1,4 +1,7 @@
-//! Messages that carry descriptors, over a Unix socket.
+//! Messages between Ramet's own processes: over a Unix socket, and with descriptors in them.
+//!
+//! Processes of two builds can meet, since a VMM outlives an upgrade, and a Rust program starts
+//! whichever binary it finds. So each message starts with a version, which is checked first.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -9,7 +12,6 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use ramet_protocol::wire;
 use rustix::io::retry_on_intr;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -18,7 +20,14 @@ use rustix::net::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-const MAX_DESCRIPTORS: usize = 48;
+use crate::wire;
+
+/// Changes with any message between the manager, the spawner, a VMM and its helpers.
+pub const VERSION: u32 = 2;
+/// Marks the first word of a message as a version. Version 1 sent none, and starts with a length.
+const VERSION_MARK: u32 = 1 << 31;
+
+const MAX_DESCRIPTORS: usize = 64;
 type Space = [MaybeUninit<u8>; rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
 
 thread_local! {
@@ -61,7 +70,20 @@ impl<'de> Deserialize<'de> for Fd {
 }
 
 pub fn send(socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
+    send_as(VERSION, socket, message)
+}
+
+/// Reads one message, and no byte past it.
+pub fn receive<T: DeserializeOwned>(socket: &UnixStream) -> io::Result<T> {
+    receive_as(VERSION, socket)
+}
+
+/// For a process of an earlier version, and a message that this version encodes the same way.
+pub fn send_as(version: u32, socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
     let mut bytes = Vec::new();
+    if version > 1 {
+        bytes.extend((VERSION_MARK | version).to_le_bytes());
+    }
     wire::encode(message, &mut bytes);
     let owned = IN_TRANSIT.take();
     let fds: Vec<_> = owned.iter().map(|fd| fd.0.as_fd()).collect();
@@ -80,12 +102,32 @@ pub fn send(socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
     Ok(())
 }
 
-/// Reads one message, and no byte past it.
-pub fn receive<T: DeserializeOwned>(socket: &UnixStream) -> io::Result<T> {
-    let mut first = [0; wire::PREFIX];
+/// The counterpart of [`send_as`].
+pub fn receive_as<T: DeserializeOwned>(version: u32, socket: &UnixStream) -> io::Result<T> {
+    let message = receive_first_word(socket).and_then(|word| {
+        let found = if word & VERSION_MARK == 0 { 1 } else { word & !VERSION_MARK };
+        match found {
+            _ if found != version => Err(io::Error::new(
+                io::ErrorKind::Unsupported,
+                format!(
+                    "the other Ramet process speaks version {found}, and this one {version}; \
+                     use the `ramet` binary of this release"
+                ),
+            )),
+            1 => wire::receive(word.to_le_bytes().chain(socket)),
+            _ => wire::receive(socket),
+        }
+    });
+    IN_TRANSIT.take();
+    message
+}
+
+/// A message's descriptors arrive with its first bytes.
+fn receive_first_word(mut socket: &UnixStream) -> io::Result<u32> {
+    let mut word = [0; size_of::<u32>()];
     let mut space: Space = [MaybeUninit::uninit(); _];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    let mut data = [IoSliceMut::new(&mut first)];
+    let mut data = [IoSliceMut::new(&mut word)];
     let receive = || rustix::net::recvmsg(socket, &mut data, &mut control, RecvFlags::CMSG_CLOEXEC);
     let count = retry_on_intr(receive)?.bytes;
     for part in control.drain() {
@@ -93,7 +135,23 @@ pub fn receive<T: DeserializeOwned>(socket: &UnixStream) -> io::Result<T> {
             IN_TRANSIT.with_borrow_mut(|all| all.extend(fds.map(Fd::new)));
         }
     }
-    let message = wire::receive(first[..count].chain(socket));
-    IN_TRANSIT.take();
-    message
+    socket.read_exact(&mut word[count..])?;
+    Ok(u32::from_le_bytes(word))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_of_another_version_is_refused_by_name() {
+        for version in [1, VERSION + 1] {
+            let (ours, theirs) = UnixStream::pair().unwrap();
+            send_as(version, &theirs, &"first").unwrap();
+            assert_eq!(receive_as::<String>(version, &ours).unwrap(), "first");
+            send_as(version, &theirs, &"second").unwrap();
+            let refusal = receive::<String>(&ours).unwrap_err().to_string();
+            assert!(refusal.contains(&format!("speaks version {version}")), "{refusal}");
+        }
+    }
 }

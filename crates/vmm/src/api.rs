@@ -3,27 +3,28 @@
 //! The VMM starts with one socket, its *lifeline*. On it come a [`Launch`] and then [`Request`]s,
 //! and each gets an [`Answer`]. Until [`Request::Detach`], the VM ends when the lifeline closes.
 //! Later requests arrive on connections to the listener.
-
-pub mod link;
+//!
+//! A VMM outlives an upgrade of Ramet. So the requests that a running VMM takes, and their answers,
+//! keep their encoding, and new ones are added at the end.
 
 use std::time::Duration;
 
-pub use link::Fd;
+use ramet_devices::DiskLimits;
+pub use ramet_protocol::ipc::{self as link, Fd, VERSION};
 use ramet_memory::{Layout, RestoreMode};
 use ramet_protocol::control::Wake;
 use ramet_snapshot::Sections;
 use serde::{Deserialize, Serialize};
 
-/// Changes with these messages, which a VMM that outlives an upgrade would misread.
-pub const VERSION: u32 = 1;
+pub use crate::stopwatch::Timings;
 
 /// Names the contents of a VM at one instant.
 pub type CaptureId = [u8; 16];
 
 pub type Answer<T> = Result<T, String>;
 
-/// Microseconds by phase.
-pub type Timings = Vec<(String, u64)>;
+/// The longest that a [`Request::Flush`] takes.
+pub const FLUSH_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// A VM is set up, and paused.
 #[derive(Debug, Serialize, Deserialize)]
@@ -79,6 +80,7 @@ pub struct DiskFiles {
     pub overlay: Fd,
     pub pages: u64,
     pub durable: bool,
+    pub limits: DiskLimits,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -99,10 +101,12 @@ pub enum Request {
     Rewind(Generation),
     /// Asks a Linux guest to power off.
     Shutdown,
-    /// The answer is the network's end of the link, unless it has been taken.
-    TakeLink,
+    /// Gives the NIC a packet socket, in place of any that it had. Since version 2.
+    AttachLink(Fd),
     /// Ends the VM, and lets it leave a hint first. Not answered.
     End,
+    /// Has a Linux guest write its file systems to its disk. Since version 2.
+    Flush,
 }
 
 /// What a VM needs to run, and not to be built: the manager prepares it meanwhile.
@@ -110,8 +114,6 @@ pub enum Request {
 pub struct Wiring {
     pub listener: Fd,
     pub log: Fd,
-    /// The two ends of a packet socket. The guest's packets wait in it until the second is taken.
-    pub network: Option<(Fd, Fd)>,
     /// A socket to join to the agent, or to COM1 of a bare VM, before the guest runs.
     pub first_stream: Option<Fd>,
 }
@@ -120,10 +122,10 @@ pub struct Wiring {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Generation {
     pub id: [u8; 16],
-    /// For a Linux guest. The VMM fills in the clock and the added memory.
+    /// For a Linux guest. The VMM fills in the entropy, the clock and the added memory.
     pub wake: Option<Box<Wake>>,
     /// How long it has to confirm.
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
