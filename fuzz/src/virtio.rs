@@ -79,7 +79,9 @@ pub fn balloon(input: &[u8]) {
 pub fn block(input: &[u8]) {
     let overlay = File::from(rustix::fs::memfd_create("overlay", MemfdFlags::CLOEXEC).unwrap());
     let disk = Disk::open(Chain::default(), overlay.try_clone().unwrap(), DISK_PAGES, true);
-    drive(Block::new(disk.unwrap(), Arc::new(|| {})), input, |block, queues, _| block.retry(queues));
+    drive(Block::new(disk.unwrap(), Arc::new(|| {})), input, |block, queues, _| {
+        block.retry(queues)
+    });
     assert!(overlay.metadata().unwrap().len() <= (DISK_PAGES << 12) + 8, "it outgrew its disk");
 }
 

@@ -147,7 +147,7 @@ impl From<GrantFlags> for Grants {
         } else {
             Some(Policy::Only(flags.allow))
         };
-        Self { cpu, network, ports: flags.publish }
+        Self { cpu, network, ports: flags.publish, disk: Default::default() }
     }
 }
 

@@ -83,7 +83,8 @@ impl Serial {
 
     /// Raises the interrupt again if one was pending, so that output goes on.
     pub fn load(&mut self, from: &Sections) -> ramet_snapshot::Result<()> {
-        let (irq, notifier) = (self.uart.interrupt_evt().clone(), self.uart.events().notifier.clone());
+        let (irq, notifier) =
+            (self.uart.interrupt_evt().clone(), self.uart.events().notifier.clone());
         let output = Output { bytes: self.take_output(), notifier: notifier.clone() };
         self.uart = vm_superio::Serial::from_state(
             &from.get::<State>()?.0,

@@ -16,6 +16,8 @@ pub struct VmInfo {
     pub state: State,
     /// Why it is stopped or quarantined.
     pub reason: Option<String>,
+    /// Why its disk is waiting, if it is.
+    pub waiting: Option<String>,
     pub pid: Option<u32>,
     pub created: String,
     /// A bare VM has none.
@@ -81,6 +83,8 @@ pub struct SnapshotInfo {
     /// How long the VM was stopped to take it.
     pub pause_us: u64,
     pub files: Vec<PathBuf>,
+    /// What is wrong with it, if it cannot be read.
+    pub damaged: Option<String>,
 }
 
 /// One finding of `doctor`.

@@ -44,6 +44,7 @@ pub use options::{Clones, Grants, Guest, RestoreOptions, Shape};
 pub use process::{Output, Process, Stdin};
 pub use progress::Progress;
 pub use ramet::Ramet;
+pub use ramet_devices::DiskLimits;
 pub use ramet_emulator::Status as EmulatorStatus;
 pub use ramet_memory::{Attributes, RestoreMode, Zone};
 pub use ramet_net::{Policy, Rule};

@@ -91,13 +91,20 @@ pub struct Grants {
     pub network: Option<Policy>,
     /// Ports that lead into it, with a network or without.
     pub ports: Vec<Port>,
+    /// How much of the host's disk it may fill.
+    pub disk: crate::DiskLimits,
 }
 
 impl Grants {
     /// These grants, and for what they leave out those of `kept`.
     pub(crate) fn or(self, kept: Self) -> Self {
         let ports = if self.ports.is_empty() { kept.ports } else { self.ports };
-        Self { cpu: self.cpu.or(kept.cpu), network: self.network.or(kept.network), ports }
+        Self {
+            cpu: self.cpu.or(kept.cpu),
+            network: self.network.or(kept.network),
+            ports,
+            disk: if self.disk == Default::default() { kept.disk } else { self.disk },
+        }
     }
 }
 

@@ -16,6 +16,26 @@ impl Ramet {
         self.host().list_snapshots()
     }
 
+    /// Keeps what `snapshot` is now under a hidden name, until that is removed.
+    pub fn pin_snapshot(&self, snapshot: &Name, holder: &Name) -> Result<Name> {
+        self.host().pin_snapshot(snapshot.clone(), holder.clone())
+    }
+
+    /// The hidden snapshots that were pinned for `holder`.
+    pub fn pins(&self, holder: &Name) -> Result<Vec<Name>> {
+        self.host().pins(holder.clone())
+    }
+
+    /// The room that is left where VMs and snapshots are stored.
+    pub fn free_disk_bytes(&self) -> Result<u64> {
+        self.host().free_disk_bytes()
+    }
+
+    /// Replaces all that a hibernated or stopped VM is granted once it runs again.
+    pub fn set_grants(&self, vm: &Name, grants: crate::Grants) -> Result<()> {
+        self.host().set_grants(vm.clone(), grants)
+    }
+
     /// One snapshot.
     pub fn inspect_snapshot(&self, snapshot: &Name) -> Result<SnapshotInfo> {
         self.host().inspect_snapshot(snapshot.clone())

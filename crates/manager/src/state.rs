@@ -32,6 +32,8 @@ pub enum State {
     Quarantined,
     /// Being removed.
     Removing,
+    /// Its record cannot be read. Its files are kept until it is removed by force.
+    Damaged,
 }
 
 impl std::fmt::Display for State {
@@ -102,7 +104,7 @@ impl State {
     pub(crate) fn recovery(self, throwaway: bool, vmm_lives: bool) -> Option<Recovery> {
         Some(match (self, vmm_lives) {
             (Self::Creating | Self::Removing, _) => Recovery::Reclaim,
-            (Self::Running | Self::Paused, true) => return None,
+            (Self::Running | Self::Paused, true) | (Self::Damaged, _) => return None,
             (Self::Hibernating, true) => Recovery::Resume,
             _ if throwaway => Recovery::Reclaim,
             (Self::Hibernated | Self::Stopped | Self::Quarantined, false) => return None,

@@ -78,7 +78,9 @@ impl Ramet {
 
     /// Lets a paused or hibernated VM go on.
     pub fn resume(&self, vm: &Name) -> Result<VmInfo> {
-        self.wire_up_again(self.host().resume(vm.clone())?)
+        let was_hibernated = self.inspect(vm)?.state == crate::State::Hibernated;
+        let info = self.host().resume(vm.clone())?;
+        if was_hibernated { self.wire_up_again(info) } else { Ok(info) }
     }
 
     /// Saves a VM's memory, and ends its process.

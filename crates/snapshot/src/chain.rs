@@ -77,7 +77,9 @@ impl Chain {
             (part, buffer) = buffer.split_at_mut(bytes_in(extent.count()));
             match extent.source {
                 Source::Absent | Source::Zero => part.fill(0),
-                Source::Stored { layer, .. } => self.layers[layer].read(extent.pages.start, part)?,
+                Source::Stored { layer, .. } => {
+                    self.layers[layer].read(extent.pages.start, part)?
+                }
             }
         }
         Ok(())

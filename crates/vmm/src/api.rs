@@ -10,9 +10,9 @@
 use std::time::Duration;
 
 use ramet_devices::DiskLimits;
-pub use ramet_protocol::ipc::{self as link, Fd, VERSION};
 use ramet_memory::{Layout, RestoreMode};
 use ramet_protocol::control::Wake;
+pub use ramet_protocol::ipc::{self as link, Fd, VERSION};
 use ramet_snapshot::Sections;
 use serde::{Deserialize, Serialize};
 

@@ -72,8 +72,8 @@ impl Block {
     pub fn retry(&mut self, queues: &mut [Queue]) -> Result<(), Broken> {
         self.stall = None;
         let served = queues[0].serve_until_deferred(|request| self.serve(&request))?;
- self.requests_served += u64::from(served);
- Ok(())
+        self.requests_served += u64::from(served);
+        Ok(())
     }
 
     fn serve(&mut self, request: &Request) -> Result<Served, Broken> {

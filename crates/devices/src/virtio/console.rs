@@ -52,9 +52,9 @@ impl Console {
                 let count = request.writer()?.write(&bytes[sent..])?;
                 sent += count;
                 if count == 0 {
- return Err(Broken::new("a receive buffer is empty"));
-}
-Ok(count)
+                    return Err(Broken::new("a receive buffer is empty"));
+                }
+                Ok(count)
             })?;
             if !served {
                 break;

@@ -98,7 +98,11 @@ impl<D: Device> Inner<D> {
             causes |= VIRTIO_MMIO_INT_VRING;
         }
         if let Err(Broken { cause }) = &result {
-            tracing::warn!(device = D::NAME, cause, "the guest broke a device, which needs a reset");
+            tracing::warn!(
+                device = D::NAME,
+                cause,
+                "the guest broke a device, which needs a reset"
+            );
             self.registers.status |= VIRTIO_CONFIG_S_NEEDS_RESET;
             causes |= VIRTIO_MMIO_INT_CONFIG;
         }
@@ -178,9 +182,10 @@ impl<D: Device> Slot for Transport<D> {
     fn read(&self, offset: u32, data: &mut [u8]) {
         let inner = self.lock();
         match offset.checked_sub(VIRTIO_MMIO_CONFIG) {
-            Some(at) => {
-                crate::bus::answer_read(data, inner.device.config().get(at as usize..).unwrap_or(&[]))
-            }
+            Some(at) => crate::bus::answer_read(
+                data,
+                inner.device.config().get(at as usize..).unwrap_or(&[]),
+            ),
             None => crate::bus::answer_read(data, &inner.register(offset).to_le_bytes()),
         }
     }

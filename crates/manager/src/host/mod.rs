@@ -119,6 +119,10 @@ calls! {
         find_layers(layers: Vec<Id>) -> Vec<Option<Name>>;
         record_ports(name: Name, ports: Vec<Port>) -> ();
         gc(dry_run: bool) -> Vec<String>;
+        free_disk_bytes() -> u64;
+        pin_snapshot(name: Name, holder: Name) -> Name;
+        pins(holder: Name) -> Vec<Name>;
+        set_grants(name: Name, grants: Grants) -> ();
         doctor() -> Vec<Check>;
         set_network(name: Name, policy: Option<Policy>) -> ();
     }

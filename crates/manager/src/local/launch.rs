@@ -120,7 +120,7 @@ impl Local {
                 pages: linux.disk_pages,
                 // A throwaway VM boots only to make an image's disk, which is read once it is gone.
                 durable: !record.throwaway || matches!(start, Start::Boot { .. }),
-                limits: Default::default(),
+                limits: record.grants.disk,
             })
         });
         Ok(Launch {

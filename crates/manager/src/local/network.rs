@@ -39,13 +39,18 @@ impl Local {
     }
 
     pub fn set_network(&self, name: Name, policy: Option<Policy>) -> Result<()> {
+        let grants = Seen::look(&self.config.home, &name)?.record.grants;
+        self.set_grants(name, crate::Grants { network: policy, ..grants })
+    }
+
+    pub fn set_grants(&self, name: Name, grants: crate::Grants) -> Result<()> {
         let mut vm = self.lock(&name)?;
         let state = vm.record.state;
         if !matches!(state, State::Hibernated | State::Stopped) {
             let why = format_args!("VM {name} is {state}; hibernate it to change its network");
             return Err(Error::new(ErrorKind::WrongState, why));
         }
-        vm.record.grants.network = policy;
+        vm.record.grants = grants;
         self.regrant(&mut vm.record, Default::default())?;
         vm.enter(state)?;
         vm.sync_if_lasting([])

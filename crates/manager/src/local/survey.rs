@@ -48,6 +48,29 @@ impl Local {
         self.snapshot(&name)?.verify(true)
     }
 
+    pub fn pin_snapshot(&self, name: Name, holder: Name) -> Result<Name> {
+        let snapshot = self.snapshot(&name)?;
+        let pin = Name::internal(&format!("pin-{holder}"), snapshot.manifest.id);
+        let staging = super::Staging::new(&self.config.home)?;
+        for file in snapshot.folder.names().cannot("list a snapshot's files")? {
+            staging.0.link_from(&snapshot.folder, &file).cannot("pin a snapshot")?;
+        }
+        match self.snapshots.publish(&staging, &pin, false) {
+            Err(error) if error.kind() != ErrorKind::Taken => Err(error),
+            _ => Ok(pin),
+        }
+    }
+
+    pub fn pins(&self, holder: Name) -> Result<Vec<Name>> {
+        let is_pin = |name: &Name| name.as_str().starts_with(&format!("_pin-{holder}-"));
+        Ok(self.snapshots.names()?.into_iter().filter(is_pin).collect())
+    }
+
+    pub fn free_disk_bytes(&self) -> Result<u64> {
+        let home = std::fs::File::open(&self.config.home).cannot("open the home folder")?;
+        Ok(ramet_devices::free_bytes(&home))
+    }
+
     pub fn remove_snapshot(&self, name: Name) -> Result<()> {
         self.snapshots.remove(&name)
     }

@@ -2,13 +2,13 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
-use ramet_devices::{Notifier, Ioapic, IrqLine, Serial};
+use ramet_devices::{Ioapic, IrqLine, Notifier, Serial};
 use ramet_hypervisor::{Address, Bus, Vm};
 use ramet_snapshot::Sections;
 
+use super::map;
 #[cfg(target_os = "linux")]
 use super::peripherals::{DeviceList, Peripherals};
-use super::map;
 use crate::stop::Stop;
 
 const IOAPIC: std::ops::Range<u64> = map::IOAPIC as u64..map::IOAPIC as u64 + 0x1000;
@@ -79,17 +79,17 @@ impl Board {
         self.serial().save(to);
         #[cfg(target_os = "linux")]
         if let Some(peripherals) = &self.peripherals {
- peripherals.save(to);
-}
+            peripherals.save(to);
+        }
     }
 
     /// Comes after the vCPUs' state, which would wipe out the interrupts that this raises.
     pub(super) fn load(&self, from: &Sections) -> ramet_snapshot::Result<()> {
         self.ioapic.load(from)?;
         #[cfg(target_os = "linux")]
-if let Some(peripherals) = &self.peripherals {
- peripherals.load(from)?;
-}
+        if let Some(peripherals) = &self.peripherals {
+            peripherals.load(from)?;
+        }
         self.serial().load(from)
     }
 }
@@ -111,7 +111,8 @@ impl Bus for Board {
             }
             #[cfg(target_os = "linux")]
             Address::Memory(at)
-                if let Some(peripherals) = &self.peripherals && let Some((slot, offset)) = peripherals.at(at) =>
+                if let Some(peripherals) = &self.peripherals
+                    && let Some((slot, offset)) = peripherals.at(at) =>
             {
                 slot.read(offset, data);
             }
@@ -131,7 +132,8 @@ impl Bus for Board {
             }
             #[cfg(target_os = "linux")]
             Address::Memory(at)
-                if let Some(peripherals) = &self.peripherals && let Some((slot, offset)) = peripherals.at(at) =>
+                if let Some(peripherals) = &self.peripherals
+                    && let Some((slot, offset)) = peripherals.at(at) =>
             {
                 slot.write(offset, data);
             }

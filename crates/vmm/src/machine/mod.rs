@@ -139,7 +139,8 @@ impl<V: Vm> Machine<V> {
         #[cfg(target_os = "linux")]
         let board = match parts.disk {
             Some(disk) => {
-                let list = state.map_or_else(|| Ok(DeviceList::current()), DeviceList::stored_in)?;
+                let list =
+                    state.map_or_else(|| Ok(DeviceList::current()), DeviceList::stored_in)?;
                 board.with_peripherals(list, disk, &parts.ram)
             }
             None => board,

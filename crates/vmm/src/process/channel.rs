@@ -91,8 +91,7 @@ impl Channel {
     /// An error means that the agent broke the protocol.
     pub fn pump(&mut self, port: &Transport<Console>, ready: &Ready) -> Result<()> {
         self.mux.feed(&port.drive(Console::receive).unwrap_or_default());
-        let broken =
-            |error| Error::fatal(format!("the guest's agent broke the protocol: {error}"));
+        let broken = |error| Error::fatal(format!("the guest's agent broke the protocol: {error}"));
         while let Some(notice) = self.mux.next_notice().map_err(broken)? {
             let answer = match notice {
                 Notice::Control(Control::Awake(outcome)) => {

@@ -252,10 +252,7 @@ impl Vm {
     }
 
     /// One turn of the event loop. `watch_more` adds what else the caller is waiting for.
-    pub fn wait_and_pump<'a>(
-        &mut self,
-        watch_more: impl FnOnce(&mut Poll<'a>),
-    ) -> Result<Ready> {
+    pub fn wait_and_pump<'a>(&mut self, watch_more: impl FnOnce(&mut Poll<'a>)) -> Result<Ready> {
         let mut poll = Poll::default();
         watch_more(&mut poll);
         let ready = self.wait(poll)?;

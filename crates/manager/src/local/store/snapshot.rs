@@ -217,6 +217,7 @@ impl Snapshot {
         let flat = Some(self.folder.path.join(self.flat_name())).filter(|path| path.exists());
         SnapshotInfo {
             name: name.clone(),
+            damaged: None,
             parent: self.manifest.parent.clone().filter(|parent| !parent.is_internal()),
             created: timestamp(self.manifest.created),
             image: spec.image(),

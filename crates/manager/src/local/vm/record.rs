@@ -35,6 +35,7 @@ pub struct Record {
     pub spec: Spec,
     /// The host that its guest last booted on.
     pub platform: Platform,
+    #[serde(with = "StoredGrants")]
     pub grants: Grants,
     /// The cgroup of its VMM, or why it has none.
     pub cgroup: Result<Leaf, String>,
@@ -60,6 +61,24 @@ pub struct Ancestor {
     pub id: Id,
     /// The nearest that is a published snapshot.
     pub name: Option<Name>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Grants")]
+struct StoredGrants {
+    cpu: crate::CpuLimits,
+    network: Option<crate::Policy>,
+    ports: Vec<Port>,
+    #[serde(skip)]
+    disk: crate::DiskLimits,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredDiskLimits(crate::DiskLimits);
+
+impl Section for StoredDiskLimits {
+    const KIND: &'static str = "disk-limits";
+    const VERSION: u32 = 1;
 }
 
 impl Section for Record {
@@ -95,7 +114,13 @@ impl Record {
         match Sections::from_bytes(&bytes) {
             // A write that was cut off, or is still under way.
             Err(ramet_snapshot::Error::Damaged(_)) => Ok(None),
-            sections => sections?.get().map(Some),
+            sections => {
+                let sections = sections?;
+                let mut record: Self = sections.get()?;
+                record.grants.disk =
+                    sections.find::<StoredDiskLimits>()?.map(|it| it.0).unwrap_or_default();
+                Ok(Some(record))
+            }
         }
     }
 
@@ -103,6 +128,7 @@ impl Record {
         self.serial += 1;
         let (mut sections, mut bytes) = (Sections::default(), Vec::new());
         sections.put(self);
+        sections.put(&StoredDiskLimits(self.grants.disk));
         wire::encode(&ByteBuf::from(sections.to_bytes()?), &mut bytes);
         // After a failure, the next try must not overwrite the only good slot.
         Ok(file.write_all_at(&bytes, self.serial % 2 * SLOT).inspect_err(|_| self.serial -= 1)?)

@@ -71,6 +71,11 @@ impl Seen {
             name: self.name.clone(),
             state: *state,
             reason: self.record.reason.clone(),
+            waiting: self
+                .folder
+                .read_only(super::OVERLAY)
+                .is_ok_and(|disk| disk.try_lock_shared().is_err())
+                .then(|| "its disk is waiting for room".into()),
             pid: pid.map(|pid| pid.as_raw_nonzero().get().cast_unsigned()),
             created: timestamp(self.record.created),
             image: spec.image(),
