@@ -5,7 +5,8 @@ use std::ops::Range;
 use ramet_snapshot::{Section, Sections, batches};
 use serde::{Deserialize, Serialize};
 
-use crate::PageSet;
+use crate::page_set::PageSet;
+use crate::runs::append;
 
 /// The most pages that a hint makes private ahead of need: 16 MiB.
 pub const MAX_COPIED: u64 = 4096;
@@ -58,20 +59,20 @@ impl Hint {
 
     /// `waking` are those of `touched` that came first.
     pub fn new(touched: &PageSet, waking: &PageSet, written: &PageSet) -> Self {
-        let list = |early: bool, write: bool| {
-            let belongs =
-                |page: &u64| (waking.contains(*page), written.contains(*page)) == (early, write);
-            let pages = touched.ranges().flatten().filter(belongs).map(|page| page..page + 1);
-            pages.collect::<PageSet>().ranges().collect()
-        };
-        let stage = |early| Touched { written: list(early, true), read: list(early, false) };
-        Self { waking: stage(true), later: stage(false), footprint: Footprint::default() }
-            .within(u64::MAX)
+        let mut hint = Self::default();
+        for page in touched.ranges().flatten() {
+            let stage = if waking.contains(page) { &mut hint.waking } else { &mut hint.later };
+            let runs = if written.contains(page) { &mut stage.written } else { &mut stage.read };
+            append(runs, page..page + 1);
+        }
+        hint.within(u64::MAX)
     }
 
     /// Any VMM of the snapshot can write these bytes, so nothing in them is trusted.
     pub fn parse(bytes: &[u8], ram_pages: u64) -> Option<Self> {
-        Some(Sections::from_bytes(bytes).ok()?.get::<Self>().ok()?.within(ram_pages))
+        let sections = Sections::from_bytes(bytes).ok()?;
+        let hint: Self = sections.get().ok()?;
+        Some(hint.within(ram_pages))
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {
@@ -86,7 +87,9 @@ impl Hint {
 
     /// Keeps what is inside RAM and the limits, in runs that are each quick to bring in.
     fn within(self, ram_pages: u64) -> Self {
-        let (mut copied, mut read, mut runs) = (MAX_COPIED, MAX_READ, MAX_RUNS);
+        let mut copied = MAX_COPIED;
+        let mut read = MAX_READ;
+        let mut runs = MAX_RUNS;
         let mut cut = |list: Vec<Range<u64>>, pages: &mut u64| {
             let inside = list.into_iter().filter(|run| run.start < run.end && run.end <= ram_pages);
             let affordable = inside.flat_map(batches).map_while(|run| {

@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock};
 use ramet_snapshot::PAGE;
 use vm_memory::bitmap::{Bitmap, BitmapSlice, WithBitmapSlice};
 
-use crate::PageSet;
+use crate::page_set::PageSet;
 
 /// It costs nothing until it is first read.
 #[derive(Debug, Default)]
@@ -70,24 +70,5 @@ impl Bitmap for JournalAt<'_> {
 
     fn slice_at(&self, offset: usize) -> Self {
         Self { offset: self.offset + offset, ..*self }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use vm_memory::{Bytes, GuestAddress};
-
-    use crate::{HOLE, Layout, Ram};
-
-    #[test]
-    fn it_has_each_page_that_was_written_on_either_side_of_the_hole() {
-        let ram = Ram::blank(Layout::plain(4 << 30)).unwrap();
-        ram.journal.take();
-        for address in [0x4fff, HOLE.end + 0x1000] {
-            ram.guest().write_slice(&[1, 2], GuestAddress(address)).unwrap();
-        }
-        ram.guest().read_obj::<u64>(GuestAddress(0x9000)).unwrap();
-        assert!(ram.journal.take().ranges().flatten().eq([4, 5, (HOLE.start >> 12) + 1]));
-        assert!(ram.journal.take().is_empty());
     }
 }

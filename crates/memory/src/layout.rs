@@ -90,7 +90,8 @@ impl Span {
 
     /// Where the guest finds those of `pages` that are in this span.
     pub fn addresses_of(&self, pages: &Range<u64>) -> Option<Range<u64>> {
-        let (start, end) = (pages.start.max(self.pages.start), pages.end.min(self.pages.end));
+        let start = pages.start.max(self.pages.start);
+        let end = pages.end.min(self.pages.end);
         let address = |page| self.address + (page - self.pages.start) * PAGE;
         (start < end).then(|| address(start)..address(end))
     }
@@ -140,7 +141,8 @@ impl Layout {
     }
 
     pub fn attributes_of(&self, zone: &Zone) -> Attributes {
-        let (all, own) = (self.attributes, zone.attributes);
+        let all = self.attributes;
+        let own = zone.attributes;
         Attributes {
             shared: all.shared || own.shared,
             hugepages: all.hugepages || own.hugepages,
@@ -151,13 +153,16 @@ impl Layout {
 
     /// Takes all of RAM out of KSM.
     pub fn unmerge(&mut self) {
-        let zones = self.zones.iter_mut().map(|zone| &mut zone.attributes);
-        zones.chain([&mut self.attributes]).for_each(|attributes| attributes.mergeable = false);
+        self.attributes.mergeable = false;
+        for zone in &mut self.zones {
+            zone.attributes.mergeable = false;
+        }
     }
 
     /// The layout of a clone that is to have `target` bytes.
     pub fn grown_to(&self, target: u64) -> Result<Self, LayoutError> {
-        let (least, most) = (self.bytes(), self.capacity);
+        let least = self.bytes();
+        let most = self.capacity;
         if !(least..=most).contains(&target) || !(target - least).is_multiple_of(GROWTH_STEP) {
             return Err(LayoutError::Target { target, least, most });
         }
@@ -203,7 +208,9 @@ impl Layout {
             let below = pages.end.min(pages.start + HOLE.start.saturating_sub(position) / PAGE);
             for part in [pages.start..below, below..pages.end] {
                 let address = around_hole(position + (part.start - pages.start) * PAGE);
-                spans.extend((!part.is_empty()).then_some(Span { pages: part, address, zone }));
+                if !part.is_empty() {
+                    spans.push(Span { pages: part, address, zone });
+                }
             }
         }
         spans

@@ -4,10 +4,14 @@
 //! the upper layers are mapped over the base. The rest are copied.
 
 use std::cmp::Reverse;
+use std::ops::Range;
 
-use ramet_snapshot::{Chain, Extent, Layer};
+use ramet_snapshot::{Chain, Extent, Layer, Source};
 
 const MAX_MAPPINGS: usize = 64;
+/// Each mapped run can split the memory around it, and a rewind maps everything a second time. This
+/// many stay within half of the kernel's default `vm.max_map_count`.
+const MAX_MAPPINGS_AROUND_HOLES: usize = 8000;
 /// A shorter run is cheaper to copy than to map.
 const SHORTEST_MAPPING: u64 = 4;
 /// The pages that a restore copies before it wants the chain flattened: 2 MiB.
@@ -25,10 +29,9 @@ impl Plan {
     /// A plan that copies at most `budget` pages, if there is one.
     pub fn new(chain: &Chain, budget: u64) -> Option<Self> {
         let base = chain.layers().first().is_some_and(Layer::is_in_place);
-        let pages = chain.layers().iter().map(Layer::pages).max().unwrap_or(0);
-        let upper = chain.extents_above(base.into(), 0..pages);
+        let upper = chain.extents_above(base.into(), all_pages(chain));
         let most = usize::try_from(budget).unwrap_or(usize::MAX).saturating_add(MAX_MAPPINGS);
-        let listed = upper.filter(|extent| extent.source != ramet_snapshot::Source::Absent);
+        let listed = upper.filter(|extent| extent.source != Source::Absent);
         let mut mapped: Vec<_> = listed.take(most).collect();
 
         mapped.sort_by_key(|extent| Reverse(extent.count()));
@@ -38,4 +41,20 @@ impl Plan {
         let within_budget = copied.iter().map(Extent::count).sum::<u64>() <= budget;
         within_budget.then_some(Self { base, mapped, copied })
     }
+
+    /// A plan that maps only pages that have data, and leaves the holes of the base layer out.
+    pub fn around_holes(chain: &Chain) -> Self {
+        let mut mapped: Vec<_> =
+            chain.extents(all_pages(chain)).filter(Extent::is_stored).collect();
+        let mut copied = Vec::new();
+        if mapped.len() > MAX_MAPPINGS_AROUND_HOLES {
+            mapped.sort_by_key(|extent| Reverse(extent.count()));
+            copied = mapped.split_off(MAX_MAPPINGS_AROUND_HOLES);
+        }
+        Self { base: false, mapped, copied }
+    }
+}
+
+fn all_pages(chain: &Chain) -> Range<u64> {
+    0..chain.layers().iter().map(Layer::pages).max().unwrap_or(0)
 }

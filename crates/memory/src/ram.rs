@@ -11,9 +11,11 @@ use vm_memory::{
     GuestRegionCollection, MemoryRegionAddress, VolatileSlice,
 };
 
+use crate::error::Result;
 use crate::journal::{Journal, JournalAt};
-use crate::sys::Mapping;
-use crate::{Layout, PageSet, Result, Span};
+use crate::layout::{Layout, Span};
+use crate::mapping::Mapping;
+use crate::page_set::PageSet;
 
 /// Checked access by guest-physical address.
 pub type GuestMemory = GuestRegionCollection<Region>;
@@ -24,7 +26,7 @@ pub struct Ram {
     guest: GuestMemory,
     pub(crate) mapping: Arc<Mapping>,
     /// Pages given back to the host since the last capture. They changed, and left no other trace.
-    pub(crate) discarded: Mutex<PageSet>,
+    discarded: Mutex<PageSet>,
     #[cfg_attr(windows, allow(dead_code, reason = "nothing rewinds there"))]
     pub(crate) journal: Arc<Journal>,
 }
@@ -38,7 +40,8 @@ impl Ram {
 
     /// From here on the mapping is shared, so nothing can replace a part of it.
     pub(crate) fn new(mapping: Mapping, layout: Layout) -> Self {
-        let (mapping, journal) = (Arc::new(mapping), Arc::<Journal>::default());
+        let mapping = Arc::new(mapping);
+        let journal = Arc::new(Journal::default());
         let region = |span| Region { span, mapping: mapping.clone(), journal: journal.clone() };
         let regions = layout.spans().into_iter().map(region).collect();
         let guest = GuestMemory::from_regions(regions).expect("spans are in order, and apart");
@@ -66,6 +69,12 @@ impl Ram {
         unsafe { VolatileSlice::new(self.mapping.address(&(page..page + 1)), copy.len()) }
             .copy_to(&mut copy);
         copy
+    }
+
+    /// The pages that were discarded since the last call.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn take_discarded(&self) -> PageSet {
+        std::mem::take(&mut self.discarded.lock().expect("no holder panics"))
     }
 
     /// Gives the whole pages among `addresses` back to the host. They then read as zeros, or as
@@ -122,5 +131,25 @@ impl GuestMemoryRegion for Region {
         };
         let offset = usize::try_from(offset.0).or(Err(GuestMemoryError::InvalidBackendAddress))?;
         Ok(whole.subslice(offset, count)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use vm_memory::Bytes;
+
+    use super::*;
+    use crate::layout::HOLE;
+
+    #[test]
+    fn the_journal_has_each_page_that_was_written_on_either_side_of_the_hole() {
+        let ram = Ram::blank(Layout::plain(4 << 30)).unwrap();
+        ram.journal.take();
+        for address in [0x4fff, HOLE.end + 0x1000] {
+            ram.guest().write_slice(&[1, 2], GuestAddress(address)).unwrap();
+        }
+        ram.guest().read_obj::<u64>(GuestAddress(0x9000)).unwrap();
+        assert!(ram.journal.take().ranges().flatten().eq([4, 5, (HOLE.start >> 12) + 1]));
+        assert!(ram.journal.take().is_empty());
     }
 }

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use ramet_snapshot::Chain;
 
-use crate::{Error, History, Layout, Ram, RestoreMode, Result};
+use crate::error::{Error, Result};
+use crate::layout::Layout;
+use crate::restore_mode::RestoreMode;
 
 /// In `OnDemand` mode, this must run on a thread of its own before anything touches RAM. It returns
 /// only when a page cannot be supplied, and the VM must then end.
@@ -15,29 +17,20 @@ pub struct Restore {
     pub layout: Layout,
     pub captured_pages: u64,
     pub chain: Arc<Chain>,
-    /// For `Mmap`, the caller has asked [`crate::gate`].
+    /// For `Mmap`, the caller has checked with [`crate::gate`] that this RAM can be mapped.
     pub mode: RestoreMode,
     /// In `Copy` mode, also allocates the pages that are zero.
     pub prefault: bool,
-    /// Where the snapshot keeps its [`crate::Hint`] for this mode, open for reading and writing.
+    /// Where the snapshot keeps its hint for this mode, open for reading and writing.
     #[cfg(target_os = "linux")]
     pub hint: Option<std::fs::File>,
-}
-
-pub struct Restored {
-    pub ram: Arc<Ram>,
-    pub history: History,
-    pub pager: Option<Pager>,
-    #[cfg(target_os = "linux")]
-    pub working_set: Option<crate::WorkingSet>,
 }
 
 impl Restore {
     pub(crate) fn check(&self) -> Result<()> {
         self.layout.check()?;
-        let (layers, expected) =
-            (self.chain.layers(), self.captured_pages.min(self.layout.pages()));
-        match layers.iter().find(|layer| layer.pages() > expected) {
+        let expected = self.captured_pages.min(self.layout.pages());
+        match self.chain.layers().iter().find(|layer| layer.pages() > expected) {
             Some(layer) => {
                 Err(Error::WrongSize { name: layer.name().into(), found: layer.pages(), expected })
             }

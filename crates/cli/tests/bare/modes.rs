@@ -1,10 +1,13 @@
-//! The three restore modes, the gate between them, and growth.
+//! The three restore modes, the fallback from one to another, and growth.
 
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::process::Stdio;
 
 use rustix::fs::Advice;
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-use crate::common::{Home, scaled};
+use crate::common::{Home, Vm, scaled};
 use crate::{FILLED, MODES, files_of, filled, proc_file};
 
 #[test]
@@ -163,4 +166,77 @@ fn added_memory_is_zero_and_private_and_survives_every_operation() {
         drop(console);
         assert_eq!(vm.console().peek(added[2]).unwrap(), Some(0));
     }
+}
+
+/// Has the host split each huge page of a 64 MiB guest, as it does when memory runs short.
+#[expect(unsafe_code, reason = "rustix has no process_madvise")]
+fn split_huge_pages(vm: &Vm) {
+    let pid = Pid::from_raw(vm.inspect()["pid"].as_i64().unwrap().try_into().unwrap()).unwrap();
+    let process = pidfd_open(pid, PidfdFlags::empty()).unwrap();
+    let smaps = proc_file(vm, "smaps");
+    let mut area = 0..0;
+    for line in smaps.lines() {
+        let first_word = line.split(' ').next().unwrap();
+        if let Some((start, end)) = first_word.split_once('-') {
+            let address = |hex| usize::from_str_radix(hex, 16).unwrap();
+            area = address(start)..address(end);
+        } else if first_word == "VmFlags:" && line.split(' ').any(|flag| flag == "hg") {
+            // Advice on a part of a huge page splits it.
+            for address in area.clone().step_by(2 << 20) {
+                let page = libc::iovec { iov_base: address as _, iov_len: 4096 };
+                let fd = process.as_raw_fd();
+                // SAFETY: the kernel only reads `page`, whose address is the other process's.
+                let advised = unsafe {
+                    libc::syscall(libc::SYS_process_madvise, fd, &page, 1, libc::MADV_COLD, 0)
+                };
+                assert_eq!(advised, 4096, "{}", std::io::Error::last_os_error());
+            }
+        }
+    }
+}
+
+#[test]
+fn a_page_that_was_zeroed_is_saved_though_the_host_splits_its_huge_page() {
+    let home = Home::native();
+    let (booted, mut console) = home.boot_probe("--memory 64M");
+    console.fill(512..1024, 7).unwrap();
+    drop(console);
+    let snapshot = booted.save();
+    let clone = |mode| home.start_one(&format!("clone {snapshot} --restore-mode {mode}"));
+    for vm in [booted].into_iter().chain(MODES.map(clone)) {
+        // The second round is a later capture, which relies on write protection.
+        for page in [600, 601] {
+            vm.console().poke(page, 0).unwrap();
+            split_huge_pages(&vm);
+            let mut saved = home.attach(&format!("run {}", vm.save()));
+            assert_eq!(saved.peek(page).unwrap(), Some(0), "{}", vm.inspect()["restore"]);
+            assert_eq!(saved.peek(page + 1).unwrap(), Some(7));
+        }
+    }
+}
+
+#[test]
+fn a_snapshot_on_tmpfs_does_not_grow_when_clones_touch_ram_that_is_zero() {
+    let mut home = Home::native();
+    std::fs::remove_dir(&home.path).unwrap();
+    home.path = tempfile::tempdir_in("/dev/shm").unwrap().keep();
+    let snapshot = filled(&home, "");
+    let layer = &files_of(&home, &snapshot)[1];
+    let before = layer.metadata().unwrap().blocks();
+    let zero = FILLED.end..FILLED.end + 4096;
+
+    // The first clone leaves a hint, from which the second brings the same pages in.
+    for _ in 0..2 {
+        let vm = home.start_one(&format!("clone {snapshot} --strict"));
+        let mut console = vm.console();
+        assert_eq!(console.check(zero.clone(), 0).unwrap(), 0);
+        assert_eq!(console.check(FILLED, 1).unwrap(), 0);
+        console.poke(zero.end + 1000, 2).unwrap();
+        assert!(vm.private_bytes() < 2 << 20, "{}", vm.private_bytes());
+        drop(console);
+        home.ok(&format!("restore {vm} {snapshot}"));
+        assert_eq!(vm.inspect()["restore"]["rewound"], true);
+        assert_eq!(vm.console().peek(zero.end + 1000).unwrap(), Some(0));
+    }
+    assert_eq!(layer.metadata().unwrap().blocks(), before);
 }

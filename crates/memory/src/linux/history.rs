@@ -9,43 +9,44 @@ use std::sync::Arc;
 
 use ramet_snapshot::stream::PageWriter;
 
-use super::origin::Origin;
-use super::pagemap::Pagemap;
-use super::userfault::Userfault;
-use crate::{PageSet, Ram, Result, host};
+use super::changes::{ChangeTracker, InitialContents};
+use super::rewind::Rewinder;
+use crate::error::{Result, cannot};
+use crate::page_set::PageSet;
+use crate::ram::Ram;
 
 #[derive(Debug)]
 pub struct History {
     ram: Arc<Ram>,
-    pagemap: Pagemap,
-    tracker: Option<Userfault>,
-    tracking: bool,
-    captures: u64,
+    tracker: ChangeTracker,
+    /// Only RAM that is mapped from a snapshot has one.
+    rewinder: Option<Rewinder>,
+    captured_before: bool,
     parent_is_blank: bool,
     /// Pages that may differ from the parent, as far as they have been looked for.
     pending: PageSet,
-    origin: Option<Origin>,
-    /// Whether it has gone back to its origin since the last capture.
-    rewound: bool,
 }
 
 impl History {
     /// For RAM that started blank.
     pub fn new(ram: Arc<Ram>) -> Result<Self> {
-        Ok(Self { parent_is_blank: true, ..Self::with_origin(ram, None)? })
+        let history = Self::restored(ram, InitialContents::default(), None)?;
+        Ok(Self { parent_is_blank: true, ..history })
     }
 
-    pub(super) fn with_origin(ram: Arc<Ram>, origin: Option<Origin>) -> Result<Self> {
+    pub(super) fn restored(
+        ram: Arc<Ram>,
+        initial: InitialContents,
+        rewinder: Option<Rewinder>,
+    ) -> Result<Self> {
+        let tracker = ChangeTracker::new(ram.mapping.clone(), initial);
         Ok(Self {
             ram,
-            pagemap: Pagemap::open().map_err(host("open /proc/self/pagemap"))?,
-            tracker: Userfault::for_write_tracking().ok(),
-            tracking: false,
-            captures: 0,
+            tracker: tracker.map_err(cannot("open /proc/self/pagemap"))?,
+            rewinder,
+            captured_before: false,
             parent_is_blank: false,
             pending: PageSet::default(),
-            origin,
-            rewound: false,
         })
     }
 
@@ -64,11 +65,11 @@ impl History {
             // SAFETY: the caller keeps all writers stopped.
             stream.write(pages.start, unsafe { &*self.ram.mapping.raw_bytes(&pages) })
         });
-        written.and_then(|()| stream.finish()).map_err(host("write the guest's memory"))
+        written.and_then(|()| stream.finish()).map_err(cannot("write the guest's memory"))
     }
 
     pub fn can_rewind(&self) -> bool {
-        self.origin.is_some()
+        self.rewinder.is_some()
     }
 
     /// Makes RAM equal to the snapshot that it was mapped from, which becomes its parent again.
@@ -78,39 +79,30 @@ impl History {
     /// # Safety
     /// No vCPU or device may run meanwhile.
     pub unsafe fn rewind(&mut self, by_vcpus: Option<Vec<u64>>) -> Result<PageSet> {
-        let (by_vmm, origin) = (self.ram.journal.take(), self.origin.as_mut());
-        let scan =
-            || self.pagemap.private(&self.ram.mapping).map(|all| all.ranges().flatten().collect());
-        let written = by_vcpus.map_or_else(scan, Ok).map_err(host("scan memory"))?;
-        let written = written.into_iter().chain(by_vmm.ranges().flatten());
-        (self.pending, self.rewound) = (PageSet::default(), true);
-        *self.ram.discarded.lock().expect("no holder panics") = PageSet::default();
+        let rewinder = self.rewinder.as_mut().expect("the caller asks can_rewind first");
+        let by_vmm = self.ram.journal.take();
+        let by_vcpus = match by_vcpus {
+            Some(pages) => pages,
+            None => self.tracker.overwritten().map_err(cannot("scan memory"))?,
+        };
+        self.pending = PageSet::default();
+        self.tracker.reset();
+        self.ram.take_discarded();
+        let written = by_vcpus.into_iter().chain(by_vmm.ranges().flatten());
         // SAFETY: the caller's promise.
-        unsafe { origin.expect("the caller asks can_rewind first").rewind(&self.ram, written) }
+        unsafe { rewinder.rewind(&self.ram, written) }
     }
 
     fn find_changes(&mut self) -> Result<()> {
-        let mapping = &self.ram.mapping;
-        // Tracking costs a fault for each page written after it starts. A clone has few private
-        // pages, so it starts only once captures repeat.
-        if !self.tracking && (self.origin.is_none() || self.captures > 0) {
-            let start =
-                |tracker: &Userfault| tracker.track_writes(mapping.raw_bytes(&mapping.pages()));
-            self.tracking = self.tracker.as_ref().is_some_and(|tracker| start(tracker).is_ok());
+        // Write protection costs a fault for each page written after it starts. A mapped clone has
+        // few private pages, so for it that pays only once captures repeat.
+        if self.rewinder.is_none() || self.captured_before {
+            self.tracker.start_protecting();
         }
-        self.captures += 1;
-        let found = match self.tracking {
-            true => self.pagemap.take_written(mapping),
-            false => self.pagemap.private(mapping),
-        };
-        self.pending.add_all(&found.map_err(host("scan memory"))?);
-        // Pages that were unchanged since the last capture may still differ from the origin.
-        if std::mem::take(&mut self.rewound) && self.tracking {
-            self.pending.add_all(&self.pagemap.private(mapping).map_err(host("scan memory"))?);
-        }
-        self.pending.add_all(&mapping.shared_pages());
-        let mut discarded = self.ram.discarded.lock().expect("no holder panics");
-        let discarded = std::mem::take(&mut *discarded);
+        self.captured_before = true;
+        self.tracker.take_changes(&mut self.pending).map_err(cannot("scan memory"))?;
+        self.pending.add_all(&self.ram.mapping.shared_pages());
+        let discarded = self.ram.take_discarded();
         // A booting guest reports all its free RAM, which is as zero as it ever was.
         if !std::mem::take(&mut self.parent_is_blank) {
             self.pending.add_all(&discarded);

@@ -1,16 +1,18 @@
-//! Guest RAM on a Linux host.
+//! Restoring, capturing and rewinding guest RAM on a Linux host.
 
+mod changes;
 mod history;
-mod mapping;
+mod mapped_snapshot;
 mod on_demand;
-mod origin;
 mod pagemap;
 mod restore;
+mod rewind;
+#[cfg(test)]
+mod tests;
 mod userfault;
 mod working_set;
 
 pub use history::History;
-pub(crate) use mapping::Mapping;
-pub use mapping::check_address_space;
 pub use on_demand::check_userfaultfd;
+pub use restore::Restored;
 pub use working_set::WorkingSet;

@@ -1,39 +1,47 @@
-//! Asks the kernel which pages of a mapping are the process's own (`linux/fs.h`, `PAGEMAP_SCAN`).
+//! Asks the kernel what backs each page of a mapping (`linux/fs.h`, `PAGEMAP_SCAN`).
 #![expect(unsafe_code, reason = "a raw ioctl")]
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 
+use linux_raw_sys::general::{
+    PAGE_IS_FILE, PAGE_IS_PFNZERO, PAGE_IS_PRESENT, PAGE_IS_SWAPPED, PAGE_IS_WRITTEN,
+    PM_SCAN_WP_MATCHING, PROCFS_IOCTL_MAGIC, page_region, pm_scan_arg,
+};
 use ramet_snapshot::{PAGE, batches};
+use rustix::ioctl::opcode;
 
-use super::Mapping;
-use crate::PageSet;
+use crate::mapping::Mapping;
+use crate::page_set::PageSet;
+use crate::runs::append;
 
-const SCAN: libc::Ioctl = 0xc060_6610;
-const PROTECT_MATCHING: u64 = 1;
-const WRITTEN: u64 = 1 << 1;
-const FILE: u64 = 1 << 2;
-const PRESENT: u64 = 1 << 3;
-const SWAPPED: u64 = 1 << 4;
-const ZERO_PAGE: u64 = 1 << 5;
+const PAGEMAP_SCAN: u32 = opcode::read_write::<pm_scan_arg>(PROCFS_IOCTL_MAGIC, 16);
 
-#[derive(Default)]
-#[repr(C)]
-struct ScanArguments {
-    size: u64,
-    flags: u64,
-    start: u64,
-    end: u64,
-    walk_end: u64,
-    regions: u64,
-    capacity: u64,
-    max_pages: u64,
-    inverted: u64,
-    all_of: u64,
-    any_of: u64,
-    reported: u64,
+/// The bits of an entry that is read from the file (`Documentation/admin-guide/mm/pagemap.rst`).
+const ENTRY_PRESENT: u64 = 1 << 63;
+const ENTRY_SWAPPED: u64 = 1 << 62;
+const ENTRY_FILE: u64 = 1 << 61;
+
+/// The pages of a mapping that do not come from a file. Each list is in ascending order.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct AnonymousPages {
+    /// Those that have memory of their own, resident or swapped out.
+    pub private: Vec<Range<u64>>,
+    /// Those of `private` that may have been written since they were last write-protected.
+    pub written: Vec<Range<u64>>,
+    /// Those that map the kernel's shared zero page. Before Linux 6.7, they count as private.
+    pub zero: Vec<Range<u64>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Query {
+    Mapped,
+    Anonymous,
+    /// Also tells written pages from the rest, and write-protects them.
+    AnonymousAndProtect,
 }
 
 #[derive(Debug)]
@@ -44,72 +52,116 @@ impl Pagemap {
         File::open("/proc/self/pagemap").map(Self)
     }
 
-    /// The anonymous pages, in memory or swapped out.
-    pub fn private(&self, mapping: &Mapping) -> io::Result<PageSet> {
-        self.find(mapping, FILE | ZERO_PAGE)
-    }
-
     /// The pages that are mapped at all.
-    pub fn present(&self, mapping: &Mapping) -> io::Result<PageSet> {
-        self.find(mapping, 0)
+    pub fn mapped(&self, mapping: &Mapping) -> io::Result<PageSet> {
+        let mut mapped = PageSet::default();
+        self.visit(mapping, Query::Mapped, |pages, _| mapped.insert(pages))?;
+        Ok(mapped)
     }
 
-    /// The anonymous pages written since the last call, in a mapping whose writes are tracked.
-    pub fn take_written(&self, mapping: &Mapping) -> io::Result<PageSet> {
-        let written =
-            ScanArguments { flags: PROTECT_MATCHING, all_of: WRITTEN, ..Default::default() };
-        self.scan(mapping, FILE | ZERO_PAGE, written)
+    /// Every private page counts as written.
+    pub fn anonymous(&self, mapping: &Mapping) -> io::Result<AnonymousPages> {
+        self.classify(mapping, Query::Anonymous)
     }
 
-    fn find(&self, mapping: &Mapping, but: u64) -> io::Result<PageSet> {
-        match self.scan(mapping, but, ScanArguments::default()) {
-            // Before Linux 6.7.
-            Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => self.read(mapping, but),
+    /// For a mapping whose writes userfaultfd tracks. The next call reports only later writes.
+    pub fn anonymous_and_protect(&self, mapping: &Mapping) -> io::Result<AnonymousPages> {
+        self.classify(mapping, Query::AnonymousAndProtect)
+    }
+
+    fn classify(&self, mapping: &Mapping, query: Query) -> io::Result<AnonymousPages> {
+        let mut found = AnonymousPages::default();
+        self.visit(mapping, query, |pages, categories| {
+            if categories & u64::from(PAGE_IS_PFNZERO) != 0 {
+                append(&mut found.zero, pages);
+                return;
+            }
+            if query == Query::Anonymous || categories & u64::from(PAGE_IS_WRITTEN) != 0 {
+                append(&mut found.written, pages.clone());
+            }
+            append(&mut found.private, pages);
+        })?;
+        Ok(found)
+    }
+
+    /// Calls `visitor` with each run of pages that `query` matches, and its `PAGE_IS_*` bits.
+    fn visit(
+        &self,
+        mapping: &Mapping,
+        query: Query,
+        mut visitor: impl FnMut(Range<u64>, u64),
+    ) -> io::Result<()> {
+        match self.scan(mapping, query, &mut visitor) {
+            // Before Linux 6.7, which cannot track writes either.
+            Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => {
+                self.read_entries(mapping, query, visitor)
+            }
             result => result,
         }
     }
 
-    fn scan(&self, mapping: &Mapping, but: u64, filter: ScanArguments) -> io::Result<PageSet> {
-        let mut regions = [[0u64; 3]; 512];
+    fn scan(
+        &self,
+        mapping: &Mapping,
+        query: Query,
+        mut visitor: impl FnMut(Range<u64>, u64),
+    ) -> io::Result<()> {
+        let (flags, excluded, reported) = match query {
+            Query::Mapped => (0, 0, 0),
+            Query::Anonymous => (0, PAGE_IS_FILE, PAGE_IS_PFNZERO),
+            Query::AnonymousAndProtect => {
+                (PM_SCAN_WP_MATCHING, PAGE_IS_FILE, PAGE_IS_PFNZERO | PAGE_IS_WRITTEN)
+            }
+        };
+        let mut regions = [page_region { start: 0, end: 0, categories: 0 }; 512];
         let start = mapping.address(&mapping.pages()).addr() as u64;
-        let mut arguments = ScanArguments {
-            size: size_of::<ScanArguments>() as u64,
+        let mut arguments = pm_scan_arg {
+            size: size_of::<pm_scan_arg>() as u64,
+            flags: flags.into(),
             start,
             end: start + mapping.pages().end * PAGE,
-            capacity: regions.len() as u64,
-            inverted: but,
-            all_of: filter.all_of | but,
-            any_of: PRESENT | SWAPPED,
-            ..filter
+            walk_end: 0,
+            vec: 0,
+            vec_len: regions.len() as u64,
+            max_pages: 0,
+            category_inverted: excluded.into(),
+            category_mask: excluded.into(),
+            category_anyof_mask: (PAGE_IS_PRESENT | PAGE_IS_SWAPPED).into(),
+            return_mask: reported.into(),
         };
-        let mut found = PageSet::default();
         while arguments.start < arguments.end {
-            arguments.regions = regions.as_mut_ptr().expose_provenance() as u64;
-            // SAFETY: the kernel writes to `arguments`, and to at most `capacity` regions.
-            let count = unsafe { libc::ioctl(self.0.as_raw_fd(), SCAN, &raw mut arguments) };
+            arguments.vec = regions.as_mut_ptr().expose_provenance() as u64;
+            // SAFETY: the kernel writes to `arguments`, and to at most `vec_len` regions.
+            let count =
+                unsafe { libc::ioctl(self.0.as_raw_fd(), PAGEMAP_SCAN as _, &raw mut arguments) };
             let count = usize::try_from(count).map_err(|_| io::Error::last_os_error())?;
-            for [start, end, _] in &regions[..count] {
-                found.insert(mapping.page_at(*start)..mapping.page_at(*end));
+            for region in &regions[..count] {
+                let pages = mapping.page_at(region.start)..mapping.page_at(region.end);
+                visitor(pages, region.categories);
             }
             arguments.start = arguments.walk_end;
         }
-        Ok(found)
+        Ok(())
     }
 
-    fn read(&self, mapping: &Mapping, but: u64) -> io::Result<PageSet> {
-        let (present, swapped, file) = (1 << 63, 1 << 62, u64::from(but & FILE != 0) << 61);
+    fn read_entries(
+        &self,
+        mapping: &Mapping,
+        query: Query,
+        mut visitor: impl FnMut(Range<u64>, u64),
+    ) -> io::Result<()> {
+        let excluded = if query == Query::Mapped { 0 } else { ENTRY_FILE };
         let mut entries = [[0; 8]; 512];
-        let mut found = PageSet::default();
         for batch in batches(mapping.pages()) {
             let offset = mapping.address(&batch).addr() as u64 / PAGE * 8;
             self.0.read_exact_at(entries.as_flattened_mut(), offset)?;
             for (page, entry) in batch.zip(entries.map(u64::from_ne_bytes)) {
-                if entry & (present | swapped) != 0 && entry & file == 0 {
-                    found.insert(page..page + 1);
+                if entry & (ENTRY_PRESENT | ENTRY_SWAPPED) != 0 && entry & excluded == 0 {
+                    visitor(page..page + 1, PAGE_IS_WRITTEN.into());
                 }
             }
         }
-        Ok(found)
+        Ok(())
     }
 }
 
@@ -119,12 +171,16 @@ mod tests {
 
     #[test]
     fn both_interfaces_find_exactly_the_written_pages() {
-        let mut mapping = Mapping::reserve(4096, false).unwrap();
-        mapping.apply_thp(false);
-        let written: PageSet = (0..4096).step_by(3).map(|page| page..page + 1).collect();
-        written.ranges().for_each(|pages| mapping.bytes_mut(&pages).fill(1));
+        let mut mapping = Mapping::plain(4096, Default::default()).unwrap();
+        mapping.forbid_huge_pages(&mapping.pages());
+        let written: Vec<_> = (0..4096).step_by(3).map(|page| page..page + 1).collect();
+        for pages in &written {
+            mapping.bytes_mut(pages).fill(1);
+        }
         let pagemap = Pagemap::open().unwrap();
-        assert_eq!(pagemap.private(&mapping).unwrap(), written);
-        assert_eq!(pagemap.read(&mapping, FILE).unwrap(), written);
+        assert_eq!(pagemap.anonymous(&mapping).unwrap().private, written);
+        let mut read = Vec::new();
+        pagemap.read_entries(&mapping, Query::Anonymous, |pages, _| read.push(pages)).unwrap();
+        assert_eq!(read, written);
     }
 }

@@ -16,10 +16,12 @@ use rustix::mm::Advice;
 use super::pagemap::Pagemap;
 use super::userfault::Userfault;
 use crate::hint::{Footprint, Hint, MAX_COPIED, Touched};
-use crate::{PageSet, Ram, RestoreMode};
+use crate::page_set::PageSet;
+use crate::ram::Ram;
+use crate::restore_mode::RestoreMode;
 
 /// Pages that are brought in between two looks at anything else.
-const SLICE: u64 = 16;
+const PAGES_PER_STEP: u64 = 16;
 /// One in this many of a hint's pages is looked at, to judge it.
 const SAMPLING: u8 = 8;
 
@@ -34,7 +36,7 @@ pub struct WorkingSet {
     due: VecDeque<(Range<u64>, Advice)>,
     /// For a clone that learns, what it had touched once it was awake.
     waking: PageSet,
-    /// While RAM is registered with this, a fault maps its own page and none of the neighbours.
+    /// Keeps fault-around off while this clone learns.
     _exact_faults: Option<Userfault>,
 }
 
@@ -46,24 +48,26 @@ impl WorkingSet {
         mode: RestoreMode,
         file: File,
     ) -> io::Result<Self> {
-        let (mut bytes, all) = (Vec::with_capacity(16 << 10), 0..ram.layout().pages());
+        let mut bytes = Vec::with_capacity(16 << 10);
         (&file).take(Hint::MAX_BYTES as u64).read_to_end(&mut bytes)?;
-        let (hint, mapped) = (Hint::parse(&bytes, all.end), mode == RestoreMode::Mmap);
-        let exact_faults = (mapped && hint.is_none()).then(|| {
-            let tracker = Userfault::for_write_tracking().ok()?;
-            tracker.track_writes(ram.mapping.raw_bytes(&all)).ok().map(|()| tracker)
-        });
-        let due = hint.iter().filter(|_| mapped).flat_map(|hint| steps(&hint.later)).collect();
-        let (pagemap, waking) = (Pagemap::open()?, PageSet::default());
+        let hint = Hint::parse(&bytes, ram.layout().pages());
+        let mut due = VecDeque::new();
+        let mut exact_faults = None;
+        if mode == RestoreMode::Mmap {
+            match &hint {
+                Some(hint) => due.extend(steps(&hint.later)),
+                None => exact_faults = disable_fault_around(&ram).ok(),
+            }
+        }
         Ok(Self {
             ram,
             chain,
             file,
-            pagemap,
+            pagemap: Pagemap::open()?,
             hint,
             due,
-            waking,
-            _exact_faults: exact_faults.flatten(),
+            waking: PageSet::default(),
+            _exact_faults: exact_faults,
         })
     }
 
@@ -93,7 +97,7 @@ impl WorkingSet {
     /// report. Once all of it is in, returns its guest-physical addresses.
     pub fn populate_more(&mut self) -> Option<Vec<Range<u64>>> {
         let mut done = 0;
-        while done < SLICE
+        while done < PAGES_PER_STEP
             && let Some((pages, advice)) = self.due.pop_front()
         {
             _ = self.ram.mapping.advise(&pages, advice);
@@ -105,18 +109,18 @@ impl WorkingSet {
     /// The guest has confirmed that it is awake.
     pub fn note_awake(&mut self) {
         if self.hint.is_none() {
-            self.waking = self.pagemap.present(&self.ram.mapping).unwrap_or_default();
+            self.waking = self.pagemap.mapped(&self.ram.mapping).unwrap_or_default();
         }
     }
 
     /// Leaves a hint for later clones, or clears the one that did not fit.
     pub fn review(self) -> io::Result<()> {
-        let private = self.pagemap.private(&self.ram.mapping)?;
+        let private = PageSet::from_iter(self.pagemap.anonymous(&self.ram.mapping)?.private);
         if let Some(hint) = &self.hint {
             let fits = hint.footprint.fits(self.footprint(hint, &private));
             return if fits { Ok(()) } else { self.file.set_len(0) };
         }
-        let hint = Hint::new(&self.pagemap.present(&self.ram.mapping)?, &self.waking, &private);
+        let hint = Hint::new(&self.pagemap.mapped(&self.ram.mapping)?, &self.waking, &private);
         let bytes = Hint { footprint: self.footprint(&hint, &private), ..hint }.to_bytes();
         // Two that write at once fail the checksum, and the next clone learns again.
         self.file.write_all_at(&bytes, 0)?;
@@ -142,6 +146,13 @@ impl WorkingSet {
         let mut before = [0; PAGE_SIZE];
         self.chain.read(page, &mut before).is_ok() && self.ram.page(page) != before
     }
+}
+
+/// While RAM is registered with the result, a fault maps its own page and none of the neighbours.
+fn disable_fault_around(ram: &Ram) -> io::Result<Userfault> {
+    let userfault = Userfault::for_write_tracking()?;
+    userfault.track_writes(ram.mapping.raw_bytes(&ram.mapping.pages()))?;
+    Ok(userfault)
 }
 
 /// Writes go first, since one would break up a huge page that a read had mapped.

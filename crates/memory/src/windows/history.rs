@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use ramet_snapshot::stream::PageWriter;
 
-use crate::{Ram, Result, host};
+use crate::error::{Result, cannot};
+use crate::ram::Ram;
 
 #[derive(Debug)]
 pub struct History {
@@ -27,6 +28,6 @@ impl History {
         let bytes = unsafe { &*self.ram.mapping.raw_bytes(&(0..self.ram.layout().pages())) };
         let mut stream = PageWriter::new(to);
         let written = stream.write(0, bytes).and_then(|()| stream.finish());
-        written.map_err(host("write the guest's memory"))
+        written.map_err(cannot("write the guest's memory"))
     }
 }

@@ -4,8 +4,18 @@ use std::sync::Arc;
 
 use ramet_snapshot::Source;
 
-use super::{History, Mapping, unsupported};
-use crate::{Ram, Restore, RestoreMode, Restored, Result};
+use super::history::History;
+use crate::error::{Result, unsupported};
+use crate::mapping::Mapping;
+use crate::ram::Ram;
+use crate::restore::{Pager, Restore};
+use crate::restore_mode::RestoreMode;
+
+pub struct Restored {
+    pub ram: Arc<Ram>,
+    pub history: History,
+    pub pager: Option<Pager>,
+}
 
 impl Restore {
     /// Every page is supplied here or by the system, so there is never a pager. `prefault`

@@ -1,4 +1,4 @@
-//! Whether a snapshot's RAM may be mapped from its file.
+//! The ways to restore RAM, and the check of whether it may be mapped from the snapshot's file.
 
 use std::fmt;
 use std::ops::Range;
@@ -6,7 +6,7 @@ use std::ops::Range;
 use ramet_snapshot::PAGE;
 use serde::{Deserialize, Serialize};
 
-use crate::Layout;
+use crate::layout::Layout;
 
 /// How a snapshot's RAM becomes a VM's. The guest sees the same bytes either way.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,17 +69,21 @@ pub fn gate(
 ) -> Result<(), Fallback> {
     for zone in &layout.zones {
         let attributes = layout.attributes_of(zone);
-        let rules = [
-            (attributes.shared, Fallback::Shared as fn(_) -> _),
-            (attributes.hugepages, Fallback::HugePages),
-            (attributes.mergeable, Fallback::Mergeable),
-            (zone.numa_node.is_some(), Fallback::NumaNode),
-            // The VM-wide reserve is applied again to the mapped range.
-            (zone.attributes.reserve, Fallback::Reserved),
-        ];
-        if let Some((_, reason)) = rules.iter().find(|(broken, _)| *broken) {
-            return Err(reason(zone.id.clone()));
-        }
+        let reason = if attributes.shared {
+            Fallback::Shared
+        } else if attributes.hugepages {
+            Fallback::HugePages
+        } else if attributes.mergeable {
+            Fallback::Mergeable
+        } else if zone.numa_node.is_some() {
+            Fallback::NumaNode
+        } else if zone.attributes.reserve {
+            // Only a zone's own counts: the VM-wide reserve is applied again to the mapped range.
+            Fallback::Reserved
+        } else {
+            continue;
+        };
+        return Err(reason(zone.id.clone()));
     }
     let regions: Vec<_> = layout.spans().iter().map(|span| span.addresses()).collect();
     for range in ranges {
@@ -136,7 +140,7 @@ mod tests {
     }
 
     #[test]
-    fn a_device_with_direct_access_closes_the_gate() {
+    fn a_device_with_direct_access_forbids_mapping() {
         let devices = [("disk", DeviceAccess::ThroughVmm), ("vfio", DeviceAccess::Direct)];
         assert_eq!(gate(&Layout::plain(GIB), &[], &devices[..1]), Ok(()));
         assert_eq!(gate(&Layout::plain(GIB), &[], &devices), Err(Fallback::Device("vfio")));

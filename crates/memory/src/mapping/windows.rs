@@ -18,8 +18,8 @@ use windows_sys::Win32::System::Memory::{
 };
 use windows_sys::Win32::System::Threading::GetCurrentProcess;
 
-use super::unsupported;
-use crate::{Attributes, Layout, Result, host};
+use crate::error::{Result, cannot, unsupported};
+use crate::layout::{Attributes, Layout};
 
 #[derive(Debug)]
 pub struct Mapping {
@@ -42,7 +42,7 @@ impl Mapping {
     }
 
     /// RAM that starts as `base`, a layer whose pages are in place, and is zero after it.
-    pub(super) fn new(layout: &Layout, base: Option<&Layer>) -> Result<Self> {
+    pub fn new(layout: &Layout, base: Option<&Layer>) -> Result<Self> {
         // Memory is always reserved here, and has none of the other attributes.
         let plain = Attributes::default();
         if layout.zones.iter().any(|zone| {
@@ -53,16 +53,17 @@ impl Mapping {
         }
         let pages = layout.pages();
         let start = allocate(null(), pages, MEM_RESERVE_PLACEHOLDER, PAGE_NOACCESS)
-            .map_err(host("reserve address space for the guest's memory"))?;
+            .map_err(cannot("reserve address space for the guest's memory"))?;
         let mut mapping = Self { start: start.cast(), pages, second: None, viewed: false };
         if let Some(layer) = base {
-            mapping.view(layer).map_err(host("map the snapshot's memory"))?;
+            mapping.view(layer).map_err(cannot("map the snapshot's memory"))?;
         }
         let rest = base.map_or(0, Layer::pages)..pages;
         if !rest.is_empty() {
-            let (at, flags) = (mapping.address(&rest).cast(), MEM_COMMIT | MEM_REPLACE_PLACEHOLDER);
+            let at = mapping.address(&rest).cast();
+            let flags = MEM_COMMIT | MEM_REPLACE_PLACEHOLDER;
             allocate(at, rest.end - rest.start, flags, PAGE_READWRITE)
-                .map_err(host("allocate the guest's memory"))?;
+                .map_err(cannot("allocate the guest's memory"))?;
         }
         Ok(mapping)
     }
@@ -85,7 +86,8 @@ impl Mapping {
     pub fn discard(&self, _: &Range<u64>) {}
 
     fn view(&mut self, layer: &Layer) -> io::Result<()> {
-        let (start, size) = (self.start.cast(), bytes_in(layer.pages()));
+        let start = self.start.cast();
+        let size = bytes_in(layer.pages());
         if layer.pages() < self.pages {
             // SAFETY: this splits our own placeholder, and frees nothing.
             if unsafe { VirtualFree(start, size, MEM_RELEASE | MEM_PRESERVE_PLACEHOLDER) } == 0 {
@@ -100,9 +102,17 @@ impl Mapping {
         let section = unsafe { OwnedHandle::from_raw_handle(non_null(section)?) };
         // SAFETY: the view takes the place of our placeholder, which is exactly as large.
         let view = unsafe {
-            let (section, process) = (section.as_raw_handle(), GetCurrentProcess());
-            let (flags, protection) = (MEM_REPLACE_PLACEHOLDER, PAGE_WRITECOPY);
-            MapViewOfFile3(section, process, start, 0, size, flags, protection, null_mut(), 0)
+            MapViewOfFile3(
+                section.as_raw_handle(),
+                GetCurrentProcess(),
+                start,
+                0,
+                size,
+                MEM_REPLACE_PLACEHOLDER,
+                PAGE_WRITECOPY,
+                null_mut(),
+                0,
+            )
         };
         non_null(view.Value)?;
         self.viewed = true;
@@ -111,7 +121,8 @@ impl Mapping {
 }
 
 fn allocate(at: *const c_void, pages: u64, flags: u32, protection: u32) -> io::Result<*mut c_void> {
-    let (size, flags) = (bytes_in(pages), MEM_RESERVE | flags);
+    let size = bytes_in(pages);
+    let flags = MEM_RESERVE | flags;
     // SAFETY: the call takes only addresses that are free or a placeholder, which nothing uses.
     non_null(unsafe { VirtualAlloc2(null_mut(), at, size, flags, protection, null_mut(), 0) })
 }

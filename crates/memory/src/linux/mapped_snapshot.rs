@@ -1,0 +1,71 @@
+//! Maps a snapshot's layers as RAM, private and copy-on-write.
+
+use std::sync::Arc;
+
+use linux_raw_sys::general::{RAMFS_MAGIC, TMPFS_MAGIC};
+use ramet_snapshot::{BATCH_PAGES, Chain, Layer, Source};
+
+use crate::error::{Error, Result};
+use crate::layout::Layout;
+use crate::mapping::Mapping;
+use crate::page_set::PageSet;
+use crate::plan::Plan;
+
+#[derive(Debug)]
+pub struct MappedSnapshot {
+    chain: Arc<Chain>,
+    plan: Plan,
+    holes_take_room: bool,
+}
+
+impl MappedSnapshot {
+    pub fn new(chain: Arc<Chain>) -> Result<Self> {
+        let holes_take_room = chain.layers().first().is_some_and(faults_fill_holes);
+        let plan = match holes_take_room {
+            true => Plan::around_holes(&chain),
+            false => Plan::new(&chain, u64::MAX).ok_or(Error::Scattered)?,
+        };
+        Ok(Self { chain, plan, holes_take_room })
+    }
+
+    /// The pages that [`Self::map`] copies in. Dropping one would not bring its data back.
+    pub fn copied_pages(&self) -> PageSet {
+        self.plan.copied.iter().map(|extent| extent.pages.clone()).collect()
+    }
+
+    pub fn map(&self, layout: &Layout) -> Result<Mapping> {
+        let layers = self.chain.layers();
+        let mut mapping = Mapping::plain(layout.pages(), layout.attributes)?;
+        if self.plan.base {
+            mapping.overlay(&(0..layers[0].pages()), Some((layers[0].file(), 0)))?;
+        }
+        for extent in &self.plan.mapped {
+            let file = match extent.source {
+                Source::Stored { layer, offset } => Some((layers[layer].file(), offset)),
+                Source::Zero | Source::Absent => None,
+            };
+            mapping.overlay(&extent.pages, file)?;
+        }
+        mapping.apply_thp_policy(layout);
+        if self.holes_take_room {
+            // A write to a hole then costs the clone one small page, as it does over a mapped file.
+            for extent in self.chain.extents(0..layers[0].pages()) {
+                if !extent.is_stored() && extent.count() >= BATCH_PAGES {
+                    mapping.forbid_huge_pages(&extent.pages);
+                }
+            }
+        }
+        for extent in &self.plan.copied {
+            self.chain.read(extent.pages.start, mapping.bytes_mut(&extent.pages))?;
+        }
+        Ok(mapping)
+    }
+}
+
+/// On a file system that lives in memory, any fault on a hole gives the file a page for good, even
+/// through a private mapping.
+fn faults_fill_holes(layer: &Layer) -> bool {
+    let Ok(file_system) = rustix::fs::fstatfs(layer.file()) else { return false };
+    let kind = u32::try_from(file_system.f_type);
+    layer.is_in_place() && matches!(kind, Ok(TMPFS_MAGIC | RAMFS_MAGIC))
+}
