@@ -6,8 +6,8 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use arbitrary::Arbitrary;
-use ramet_net::{Config, GATEWAY, GUEST, Policy};
-use ramet_protocol::link::RewindMarker;
+use ramet_net::{Config, Policy};
+use ramet_protocol::link::{GATEWAY, GUEST, RewindMarker};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 
 use crate::edit::Edit;

@@ -7,7 +7,7 @@ use std::io;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::fd::OwnedFd;
 
-use ramet_protocol::link::RewindMarker;
+use ramet_protocol::link::{GATEWAY, GUEST, GUEST_MAC, RewindMarker};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send, sockopt};
 use smoltcp::phy::{self, Checksum, ChecksumCapabilities, DeviceCapabilities, Medium};
@@ -17,8 +17,7 @@ use smoltcp::wire::{
     Icmpv4DstUnreachable, Icmpv4Message, Icmpv4Packet, IpProtocol, Ipv4Packet, Ipv4Repr, UdpPacket,
 };
 
-use crate::{GATEWAY, GUEST, GUEST_MAC, MTU};
-
+const MTU: usize = ramet_protocol::link::MTU as usize;
 const GATEWAY_MAC: EthernetAddress = EthernetAddress([0x02, 0x52, 0x41, 0x4d, 0x00, 0x02]);
 const VIRTIO_HEADER: usize = 12;
 const HEADERS: usize = VIRTIO_HEADER + 14;
@@ -64,18 +63,17 @@ impl Link {
 
     pub fn receive<'a>(&mut self, buffer: &'a mut [u8]) -> io::Result<Received<'a>> {
         let length = match recv(&self.socket, &mut *buffer, RecvFlags::DONTWAIT) {
-            Ok((0, _)) | Err(Errno::CONNRESET) => return Ok(Received::Closed),
+            Ok((0, _)) => return Ok(Received::Closed),
+            // The VMM has left packets unread. Its own last ones are still to come.
+            Err(Errno::CONNRESET) => return Ok(Received::Handled),
             Err(Errno::AGAIN) => return Ok(Received::Nothing),
             result => result?.0,
         };
         if let Some(marker) = RewindMarker::parse(&buffer[..length]) {
             return Ok(Received::Rewound(marker));
         }
-        let Ok(frame) =
-            EthernetFrame::new_checked(buffer[..length].get(VIRTIO_HEADER..).unwrap_or_default())
-        else {
-            return Ok(Received::Handled);
-        };
+        let frame = buffer[..length].get(VIRTIO_HEADER..).unwrap_or_default();
+        let Ok(frame) = EthernetFrame::new_checked(frame) else { return Ok(Received::Handled) };
         match frame.ethertype() {
             EthernetProtocol::Arp => self.answer_arp(frame.payload()),
             // With an MTU this large, nothing needs fragments.
@@ -128,7 +126,8 @@ impl Link {
 
     /// Sends as much of the backlog as the socket takes.
     pub fn flush(&mut self) {
-        while let Some(sent) = self.backlog.pop_front_if(|message| offer(&self.socket, message)) {
+        while let Some(sent) = self.backlog.pop_front_if(|message| try_send(&self.socket, message))
+        {
             self.backlog_bytes -= sent.len();
         }
     }
@@ -146,9 +145,8 @@ impl Link {
         frame.set_src_addr(GATEWAY_MAC);
         frame.set_ethertype(protocol);
         let result = fill(frame.payload_mut());
-        if !(self.backlog.is_empty() && offer(&self.socket, message))
-            && self.backlog_bytes < MAX_BACKLOG_BYTES
-        {
+        let is_sent = self.backlog.is_empty() && try_send(&self.socket, message);
+        if !is_sent && self.backlog_bytes < MAX_BACKLOG_BYTES {
             self.backlog_bytes += message.len();
             self.backlog.push_back(message.to_vec());
         }
@@ -206,19 +204,19 @@ pub(crate) fn quote<'a>(packet: &Ipv4Packet<&'a [u8]>) -> &'a [u8] {
 }
 
 /// False if there is no room for now. A closed link shows when it is next read.
-fn offer(socket: &OwnedFd, message: &[u8]) -> bool {
+fn try_send(socket: &OwnedFd, message: &[u8]) -> bool {
     send(socket, message, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) != Err(Errno::AGAIN)
 }
 
 /// The link as smoltcp sees it for one poll: an IP device with at most one packet waiting.
-pub(crate) struct Port<'a> {
+pub(crate) struct IpDevice<'a> {
     pub link: &'a mut Link,
     pub incoming: Option<&'a [u8]>,
 }
 
 pub(crate) struct Incoming<'a>(&'a [u8]);
 
-impl phy::Device for Port<'_> {
+impl phy::Device for IpDevice<'_> {
     type RxToken<'a>
         = Incoming<'a>
     where

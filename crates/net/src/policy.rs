@@ -3,6 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddrV4};
 
 use ipnet::Ipv4Net;
+use ramet_protocol::link::GATEWAY;
 use serde::{Deserialize, Serialize};
 
 use crate::rule::{Rule, Target};
@@ -139,7 +140,7 @@ impl Policy {
 
 /// The host's spelling of an address that the guest used.
 pub(crate) fn on_host(remote: SocketAddrV4) -> SocketAddrV4 {
-    if *remote.ip() == crate::GATEWAY {
+    if *remote.ip() == GATEWAY {
         SocketAddrV4::new(Ipv4Addr::LOCALHOST, remote.port())
     } else {
         remote

@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::str::FromStr;
 
 use ipnet::{IpNet, Ipv4Net};
+use ramet_protocol::link::GATEWAY;
 use serde::{Deserialize, Serialize};
 
 /// `NAME`, `*.NAME`, `ADDRESS` or `CIDR`, with an optional `:PORT`.
@@ -39,7 +40,7 @@ impl Rule {
     /// As a deny rule. With no port given, whether it closes all of them.
     pub(crate) fn closes(&self, address: Ipv4Addr, port: Option<u16>) -> bool {
         // Whoever wrote it may have had the guest's name for the host in mind.
-        let for_guest = if address == Ipv4Addr::LOCALHOST { crate::GATEWAY } else { address };
+        let for_guest = if address == Ipv4Addr::LOCALHOST { GATEWAY } else { address };
         let covers = |range: Ipv4Net| range.contains(&address) || range.contains(&for_guest);
         self.port.is_none_or(|listed| Some(listed) == port)
             && self.target.range().is_some_and(covers)
@@ -69,28 +70,25 @@ impl FromStr for Rule {
             return Err(refuse("guests have IPv4 only, so give a name or an IPv4 range"));
         }
         let (target, port) = match text.split_once(':') {
-            Some((target, port)) => (
-                target,
-                Some(port.parse().ok().filter(|&port| port != 0).ok_or_else(|| {
-                    refuse("write the port as a number from 1 to 65535, with no scheme or path")
-                })?),
-            ),
+            Some((target, port)) => match port.parse() {
+                Ok(port @ 1..) => (target, Some(port)),
+                _ => {
+                    let problem =
+                        "write the port as a number from 1 to 65535, with no scheme or path";
+                    return Err(refuse(problem));
+                }
+            },
             None => (text, None),
         };
-        if let Ok(IpNet::V4(range)) =
-            target.parse().or_else(|_| target.parse::<IpAddr>().map(IpNet::from))
-        {
+        let range = target.parse().or_else(|_| target.parse::<IpAddr>().map(IpNet::from));
+        if let Ok(IpNet::V4(range)) = range {
             return Ok(Self { target: Target::Range(range.trunc()), port });
         }
         let name = target.strip_suffix('.').unwrap_or(target).to_ascii_lowercase();
         let domain = name.strip_prefix("*.").unwrap_or(&name);
         // A final label that starts with a digit is an address in one of inet_aton's spellings.
-        if !is_name(domain)
-            || domain
-                .rsplit('.')
-                .next()
-                .is_some_and(|last| last.starts_with(|c: char| c.is_ascii_digit()))
-        {
+        let last_label = domain.rsplit('.').next().unwrap_or_default();
+        if !is_name(domain) || last_label.starts_with(|c: char| c.is_ascii_digit()) {
             return Err(refuse("write NAME, *.NAME, ADDRESS or CIDR, with an optional :PORT"));
         }
         let target = if domain == name {

@@ -5,21 +5,19 @@ use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::Duration;
 
+use mio::event::Event;
 use mio::unix::SourceFd;
-use mio::{Events, Interest, Poll, Registry, Token};
+use mio::{Events, Interest, Poll};
 use serde::{Deserialize, Serialize};
-use smoltcp::wire::{Icmpv4DstUnreachable, IpProtocol};
+use smoltcp::wire::{Icmpv4DstUnreachable, IpProtocol, Ipv4Packet};
 
-use crate::gate::Gate;
+use crate::context::{BURST, Context, LINK_TOKEN};
+use crate::dns::Forwarder;
+use crate::firewall::Firewall;
 use crate::link::{self, Link, Received};
-use crate::names::Names;
 use crate::policy::Policy;
 use crate::tcp::Tcp;
 use crate::udp::Udp;
-
-const LINK: Token = Token(0);
-/// How many packets one source may deliver before the others get a turn.
-pub(crate) const BURST: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Config {
@@ -28,98 +26,92 @@ pub struct Config {
     pub resolvers: Vec<SocketAddr>,
 }
 
-/// What the protocols share.
-pub(crate) struct Context {
-    pub link: Link,
-    pub gate: Gate,
-    pub registry: Registry,
-    last_token: usize,
-}
-
-impl Context {
-    /// Tokens are never reused, so a late event finds nothing.
-    pub fn token(&mut self) -> Token {
-        self.last_token += 1;
-        Token(self.last_token)
-    }
-
-    pub fn watch(
-        &mut self,
-        socket: &mut impl mio::event::Source,
-        interest: Interest,
-    ) -> io::Result<Token> {
-        let token = self.token();
-        self.registry.register(socket, token, interest).map(|()| token)
-    }
+/// The guest's connections, flows and look-ups. A rewind replaces them all.
+struct Protocols {
+    tcp: Tcp,
+    udp: Udp,
+    dns: Forwarder,
 }
 
 /// Serves the guest on `link` until the other end closes it. Denials go to `log`, at a bounded rate.
 pub fn run(link: OwnedFd, config: Config, log: impl Write + 'static) -> io::Result<()> {
     let mut poll = Poll::new()?;
-    poll.registry().register(
-        &mut SourceFd(&link.as_raw_fd()),
-        LINK,
-        Interest::READABLE | Interest::WRITABLE,
-    )?;
-    let mut context = Context {
-        link: Link::new(link)?,
-        gate: Gate::new(config.policy, Box::new(log)),
-        registry: poll.registry().try_clone()?,
-        last_token: LINK.0,
-    };
-    let mut tcp = Tcp::new(&mut context.link);
-    let mut udp = Udp::default();
-    let mut names = Names::new(config.resolvers);
+    let registry = poll.registry().try_clone()?;
+    let both_ways = Interest::READABLE | Interest::WRITABLE;
+    registry.register(&mut SourceFd(&link.as_raw_fd()), LINK_TOKEN, both_ways)?;
+    let firewall = Firewall::new(config.policy, Box::new(log));
+    let mut context = Context::new(Link::new(link)?, firewall, registry);
+    let mut protocols = Protocols::new(&config.resolvers, &mut context);
     let mut events = Events::with_capacity(256);
     let mut buffer = vec![0; link::MAX_MESSAGE];
     loop {
         context.link.flush();
-        let mut drained = false;
+        let mut link_is_drained = false;
         for _ in 0..BURST {
             match context.link.receive(&mut buffer)? {
-                Received::Packet(packet) => match packet.next_header() {
-                    IpProtocol::Tcp => tcp.on_packet(&packet, &mut context),
-                    IpProtocol::Udp => udp.on_packet(&packet, &mut names, &mut context),
-                    other => {
-                        context.gate.deny(
-                            format_args!("{other} to {}", packet.dst_addr()),
-                            "only TCP and UDP are carried",
-                        );
-                        context.link.send_unreachable(
-                            Icmpv4DstUnreachable::CommProhibited,
-                            link::quote(&packet),
-                        );
-                    }
-                },
+                Received::Packet(packet) => protocols.on_packet(&packet, &mut context),
                 Received::Handled => {}
                 Received::Rewound(marker) => {
-                    tcp.forget();
-                    udp.forget();
-                    names.forget();
-                    context.gate.forget();
+                    protocols.tcp.reset_all();
+                    protocols = Protocols::new(&config.resolvers, &mut context);
+                    context.firewall.forget_resolved_names();
                     context.link.acknowledge_rewind(marker);
                 }
                 Received::Nothing => {
-                    drained = true;
+                    link_is_drained = true;
                     break;
                 }
-                Received::Closed => return Ok(()),
+                Received::Closed => {
+                    // The guest's last packets may have completed an upload.
+                    protocols.advance(&mut context);
+                    return Ok(());
+                }
             }
         }
-        let waits = [
-            tcp.advance(&mut names, &mut context),
-            names.expire(&mut context),
-            udp.expire(),
-            (!drained).then_some(Duration::ZERO),
-        ];
-        match poll.poll(&mut events, waits.into_iter().flatten().min()) {
+        let next_timer = protocols.advance(&mut context);
+        let timeout = if link_is_drained { next_timer } else { Some(Duration::ZERO) };
+        match poll.poll(&mut events, timeout) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
             result => result?,
         }
         for event in &events {
-            tcp.on_ready(event);
-            udp.on_ready(event.token(), &mut context, &mut buffer);
-            names.on_ready(event.token(), &mut context, &mut buffer);
+            protocols.on_ready(event, &mut context, &mut buffer);
         }
+    }
+}
+
+impl Protocols {
+    fn new(resolvers: &[SocketAddr], context: &mut Context) -> Self {
+        Self {
+            tcp: Tcp::new(&mut context.link),
+            udp: Udp::default(),
+            dns: Forwarder::new(resolvers.to_vec()),
+        }
+    }
+
+    fn on_packet(&mut self, packet: &Ipv4Packet<&[u8]>, context: &mut Context) {
+        match packet.next_header() {
+            IpProtocol::Tcp => self.tcp.on_packet(packet, context),
+            IpProtocol::Udp => self.udp.on_packet(packet, &mut self.dns, context),
+            other => {
+                let what = format_args!("{other} to {}", packet.dst_addr());
+                context.firewall.log.record(what, "only TCP and UDP are carried");
+                let reason = Icmpv4DstUnreachable::CommProhibited;
+                context.link.send_unreachable(reason, link::quote(packet));
+            }
+        }
+    }
+
+    fn on_ready(&mut self, event: &Event, context: &mut Context, buffer: &mut [u8]) {
+        self.tcp.on_ready(event);
+        self.udp.on_ready(event.token(), context, buffer);
+        self.dns.on_ready(event.token(), context, buffer);
+    }
+
+    /// Moves whatever can move, and says how soon to be called again.
+    fn advance(&mut self, context: &mut Context) -> Option<Duration> {
+        let timers =
+            [self.tcp.advance(&mut self.dns, context), self.dns.expire(context), self.udp.expire()];
+        timers.into_iter().flatten().min()
     }
 }

@@ -1,210 +1,239 @@
-//! One connection: moves bytes between the guest's smoltcp socket and its far end.
+//! One connection: moves bytes between the guest and its peer.
+//!
+//! In each direction, the end of the stream is passed on only after its last byte. Whatever stops a
+//! stream short of that resets the connection, so that no reader takes a part for the whole.
 
-use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Shutdown, SocketAddrV4};
-use std::time::Duration;
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind};
+use std::net::SocketAddrV4;
 
-use mio::Token;
-use mio::net::TcpStream;
-use rustix::net::sockopt;
-use smoltcp::iface::{SocketHandle, SocketSet};
-use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
+use smoltcp::socket::tcp::{Socket, State};
 use smoltcp::time::Instant;
+use smoltcp::wire::TcpSeqNumber;
 
-use super::Engine;
-use crate::dialogue::Dialogue;
-use crate::dns::Query;
-use crate::link::{Link, Port};
-use crate::names::{Asker, Names};
-use crate::stack::Context;
+use super::guest_end::GuestEnd;
+use super::interface::Interface;
+use super::peer::Peer;
+use crate::link::Link;
 
-/// Each way, for each connection.
-const BUFFER: usize = 256 << 10;
-/// Probing finds connections that the guest forgot without a word.
-const KEEP_ALIVE: smoltcp::time::Duration = smoltcp::time::Duration::from_secs(60);
+/// How the guest's packets name a connection.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Endpoints {
+    pub guest_port: u16,
+    /// The address that the guest asked for.
+    pub remote: SocketAddrV4,
+}
 
 pub struct Connection {
-    pub far: Far,
-    pub token: Token,
-    phase: Phase,
-    /// Whether it has news since it was last advanced.
-    pub stirred: bool,
+    pub endpoints: Endpoints,
+    /// Tells a repeat of this connection's SYN from that of a new one between the same endpoints.
+    pub first_sequence_number: TcpSeqNumber,
+    pub peer: Peer,
+    guest: Guest,
+    upload: Upload,
+    /// The peer has sent its last byte.
+    peer_finished: bool,
     /// Readiness is edge-triggered, so it is remembered until a read would block.
-    pub readable: bool,
+    pub peer_readable: bool,
+    /// Whether something has happened since it was last advanced.
+    pub has_events: bool,
+    /// When it was last advanced for an event. The timers of a silent connection do not count.
+    pub last_active: Instant,
 }
 
-pub enum Far {
-    Host(TcpStream),
-    NameServer(Dialogue),
+enum Guest {
+    /// Its SYN is held until the peer accepts, so that a refusal reaches it as one.
+    Waiting {
+        syn: Vec<u8>,
+    },
+    Connected(GuestEnd),
+    /// It has closed or reset its end. The rest of a complete upload may still be due to the peer.
+    Gone,
 }
 
-enum Phase {
-    Connecting { syn: Vec<u8> },
-    Open(Relay),
+/// The stream from the guest to the peer.
+enum Upload {
+    Open,
+    /// The guest has finished, and these are the bytes that the peer has not taken. They are kept
+    /// here because smoltcp discards its buffer when the guest's end closes.
+    Draining(VecDeque<u8>),
+    /// The peer's socket has every byte, and the end.
+    Complete,
+    Failed,
 }
 
-struct Relay {
-    sockets: SocketSet<'static>,
-    handle: SocketHandle,
-    due: Option<Instant>,
-    guest_finished: bool,
+#[derive(PartialEq)]
+pub enum Status {
+    Open,
+    Over,
 }
 
 impl Connection {
-    pub fn new(far: Far, token: Token, syn: &[u8]) -> Self {
-        let (stirred, phase) =
-            (matches!(far, Far::NameServer(_)), Phase::Connecting { syn: syn.into() });
-        Self { far, token, phase, stirred, readable: false }
-    }
-
-    pub fn on_packet(&mut self, packet: &[u8], engine: &mut Engine, link: &mut Link) {
-        self.stirred = true;
-        if let Phase::Open(relay) = &mut self.phase {
-            engine.deliver(packet, &mut relay.sockets, link);
+    pub fn new(
+        endpoints: Endpoints,
+        first_sequence_number: TcpSeqNumber,
+        syn: &[u8],
+        peer: Peer,
+    ) -> Self {
+        Self {
+            endpoints,
+            first_sequence_number,
+            peer,
+            guest: Guest::Waiting { syn: syn.into() },
+            upload: Upload::Open,
+            peer_finished: false,
+            peer_readable: false,
+            has_events: true,
+            last_active: Instant::ZERO,
         }
     }
 
-    pub fn due(&self) -> Option<Instant> {
-        if let Phase::Open(relay) = &self.phase { relay.due } else { None }
-    }
-
-    pub fn pass_on_question(&mut self, names: &mut Names, context: &mut Context) {
-        let Far::NameServer(dialogue) = &mut self.far else { return };
-        match dialogue.question().map(|question| Query::parse(&question)) {
-            Some(Some(query)) => names.on_query(query, Asker::Connection(self.token), context),
-            // Clients take an empty reply for the failure that it is.
-            Some(None) => names.replies.push((self.token, Vec::new())),
-            None => {}
-        }
-    }
-
-    /// False once the connection is over.
-    pub fn advance(&mut self, remote: SocketAddrV4, engine: &mut Engine, link: &mut Link) -> bool {
-        if let Phase::Connecting { syn } = &self.phase {
-            let mut failed = false;
-            if let Far::Host(host) = &self.far {
-                failed = !matches!(host.take_error(), Ok(None));
-                if !failed && host.peer_addr().is_err() {
-                    return true;
+    pub fn on_packet(&mut self, packet: &[u8], interface: &mut Interface, link: &mut Link) {
+        self.has_events = true;
+        match &mut self.guest {
+            Guest::Waiting { .. } => {}
+            Guest::Connected(end) => {
+                end.deliver(packet, interface, link);
+                if matches!(self.upload, Upload::Open) && end.has_received_fin() {
+                    self.upload = Upload::Draining(take_received(end.socket()));
                 }
             }
-            let Some(mut relay) = (!failed).then(|| Relay::listen(remote)).flatten() else {
-                engine.reset(syn, link);
-                return false;
+            Guest::Gone => interface.refuse(packet, link),
+        }
+    }
+
+    /// For a guest that has shown that it no longer knows this connection.
+    pub fn detach_guest(&mut self) {
+        self.guest = Guest::Gone;
+        self.has_events = true;
+    }
+
+    /// Whether the guest has closed its side, and would lose none of its bytes if this were dropped.
+    pub fn upload_is_complete(&self) -> bool {
+        matches!(self.upload, Upload::Complete)
+    }
+
+    /// Ends the connection, and tells a guest that still reads that the peer's stream was cut.
+    pub fn abort(self, interface: &mut Interface, link: &mut Link) {
+        if let Guest::Connected(mut end) = self.guest {
+            end.socket().abort();
+            end.transmit(interface, link);
+        }
+    }
+
+    pub fn next_timer(&self) -> Option<Instant> {
+        match &self.guest {
+            Guest::Connected(end) => end.next_timer,
+            Guest::Waiting { .. } | Guest::Gone => None,
+        }
+    }
+
+    pub fn advance(&mut self, interface: &mut Interface, link: &mut Link) -> Status {
+        if let Guest::Waiting { syn } = &self.guest {
+            let end = match self.peer.is_connected() {
+                Ok(false) => return Status::Open,
+                Ok(true) => GuestEnd::listen(self.endpoints.remote),
+                Err(_) => None,
             };
-            engine.deliver(syn, &mut relay.sockets, link);
-            self.phase = Phase::Open(relay);
+            let Some(mut end) = end else {
+                interface.refuse(syn, link);
+                return Status::Over;
+            };
+            end.deliver(syn, interface, link);
+            self.guest = Guest::Connected(end);
         }
-        let Phase::Open(relay) = &mut self.phase else { return true };
 
-        let socket = relay.sockets.get_mut::<Socket>(relay.handle);
-        self.readable |= matches!(self.far, Far::NameServer(_));
-        if !relay.guest_finished
-            && matches!(socket.state(), State::Listen | State::Closed)
-            && socket.recv_queue() == 0
-        {
-            self.far.reset_on_close();
-            socket.abort();
-        } else if to_host(socket, &mut self.far, &mut relay.guest_finished)
-            .and_then(|()| to_guest(socket, &mut self.far, &mut self.readable))
-            .is_err()
-        {
-            socket.abort();
-            relay.guest_finished = true;
+        // The name server has no events of its own.
+        self.peer_readable |= matches!(self.peer, Peer::NameServer(_));
+        if self.pump_upload().and_then(|()| self.pump_download()).is_err() {
+            self.upload = Upload::Failed;
         }
-        let now = engine.now();
-        engine.interface.poll(now, &mut Port { link, incoming: None }, &mut relay.sockets);
-        relay.due = engine.interface.poll_at(now, &relay.sockets);
-
-        let socket = relay.sockets.get::<Socket>(relay.handle);
-        let unsent = relay.due.is_some_and(|due| due <= now);
-        match socket.state() {
-            State::Closed => unsent,
-            State::TimeWait => unsent || !relay.guest_finished,
-            _ => true,
+        if let Guest::Connected(end) = &mut self.guest {
+            if matches!(self.upload, Upload::Failed) {
+                end.socket().abort();
+            }
+            end.transmit(interface, link);
+            if !end.is_over(interface.now()) {
+                return Status::Open;
+            }
+            self.guest = Guest::Gone;
         }
-    }
-}
-
-impl Relay {
-    fn listen(remote: SocketAddrV4) -> Option<Self> {
-        let mut socket =
-            Socket::new(SocketBuffer::new(vec![0; BUFFER]), SocketBuffer::new(vec![0; BUFFER]));
-        socket.set_nagle_enabled(false);
-        socket.set_ack_delay(None);
-        socket.set_keep_alive(Some(KEEP_ALIVE));
-        socket.listen(remote).ok()?;
-        let mut sockets = SocketSet::new(Vec::new());
-        let handle = sockets.add(socket);
-        Some(Self { sockets, handle, due: None, guest_finished: false })
-    }
-}
-
-impl Far {
-    /// For a connection that the guest dropped. Its peer would otherwise take a cut stream for a whole one.
-    pub fn reset_on_close(&self) {
-        if let Self::Host(host) = self {
-            _ = sockopt::set_socket_linger(host, Some(Duration::ZERO));
+        if matches!(self.upload, Upload::Draining(_)) && self.check_peer_is_silent().is_ok() {
+            return Status::Open;
         }
+        Status::Over
     }
 
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        match self {
-            Self::Host(host) => host.read(buffer),
-            Self::NameServer(dialogue) => dialogue.read(buffer),
-        }
-    }
-
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        match self {
-            Self::Host(host) => host.write(bytes),
-            Self::NameServer(dialogue) => dialogue.write(bytes),
-        }
-    }
-
-    fn finish(&mut self) -> io::Result<()> {
-        match self {
-            Self::Host(host) => host.shutdown(Shutdown::Write)?,
-            Self::NameServer(dialogue) => dialogue.finish(),
+    fn pump_upload(&mut self) -> io::Result<()> {
+        match (&mut self.upload, &mut self.guest) {
+            (Upload::Open, Guest::Connected(end)) => {
+                let socket = end.socket();
+                while socket.can_recv() {
+                    let written = socket.recv(|bytes| progress(self.peer.write(bytes)));
+                    if written.map_err(io::Error::other)??.is_none() {
+                        break;
+                    }
+                }
+            }
+            (Upload::Draining(rest), _) => {
+                while !rest.is_empty() {
+                    let (count, written) = progress(self.peer.write(rest.as_slices().0));
+                    if written?.is_none() {
+                        return Ok(());
+                    }
+                    rest.drain(..count);
+                }
+                self.peer.finish()?;
+                self.upload = Upload::Complete;
+            }
+            _ => {}
         }
         Ok(())
     }
+
+    fn pump_download(&mut self) -> io::Result<()> {
+        let Guest::Connected(end) = &mut self.guest else { return Ok(()) };
+        let socket = end.socket();
+        while self.peer_readable && !self.peer_finished && socket.can_send() {
+            let read = socket.send(|room| progress(self.peer.read(room)));
+            match read.map_err(io::Error::other)?? {
+                None => self.peer_readable = false,
+                Some(0) => self.peer_finished = true,
+                Some(_) => {}
+            }
+        }
+        // Once it has answered the guest's FIN with its own, smoltcp does not see the guest reopen
+        // its window. So in that order of closing, the FIN waits until all else is acknowledged.
+        let must_wait = socket.state() == State::CloseWait && socket.send_queue() > 0;
+        if self.peer_finished && !must_wait {
+            socket.close();
+        }
+        Ok(())
+    }
+
+    /// Bytes for a guest that is gone call for a reset, as on any host. A peer that writes before
+    /// it reads would otherwise wait for good.
+    fn check_peer_is_silent(&mut self) -> io::Result<()> {
+        match progress(self.peer.read(&mut [0])).1? {
+            None | Some(0) => Ok(()),
+            Some(_) => Err(ErrorKind::BrokenPipe.into()),
+        }
+    }
 }
 
-/// How much moved, or none if the call would block.
-fn moved(result: io::Result<usize>) -> (usize, io::Result<Option<usize>>) {
+fn take_received(socket: &mut Socket) -> VecDeque<u8> {
+    let mut bytes = vec![0; socket.recv_queue()];
+    // It fails only if there are no bytes.
+    _ = socket.recv_slice(&mut bytes);
+    bytes.into()
+}
+
+/// A read's or a write's result as smoltcp's buffers take it: how many bytes moved, and then that
+/// number again for the caller, or none if the call would block.
+fn progress(result: io::Result<usize>) -> (usize, io::Result<Option<usize>>) {
     match result {
         Ok(count) => (count, Ok(Some(count))),
         Err(error) if error.kind() == ErrorKind::WouldBlock => (0, Ok(None)),
         Err(error) => (0, Err(error)),
     }
-}
-
-fn to_host(socket: &mut Socket, far: &mut Far, finished: &mut bool) -> io::Result<()> {
-    while socket.can_recv() {
-        if socket.recv(|data| moved(far.write(data))).map_err(io::Error::other)??.is_none() {
-            return Ok(());
-        }
-    }
-    if !*finished
-        && matches!(
-            socket.state(),
-            State::CloseWait | State::LastAck | State::Closing | State::TimeWait
-        )
-    {
-        *finished = true;
-        far.finish()?;
-    }
-    Ok(())
-}
-
-fn to_guest(socket: &mut Socket, far: &mut Far, readable: &mut bool) -> io::Result<()> {
-    while *readable && socket.can_send() {
-        match socket.send(|room| moved(far.read(room))).map_err(io::Error::other)?? {
-            None => *readable = false,
-            Some(0) => socket.close(),
-            Some(_) => {}
-        }
-    }
-    Ok(())
 }

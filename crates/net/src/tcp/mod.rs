@@ -1,173 +1,169 @@
 //! Joins each of the guest's TCP connections to a host socket, or to its name server.
-//!
-//! The guest's SYN is held until the host's `connect` ends, so that a refusal reaches it as one.
 
 mod connection;
+mod guest_end;
+mod interface;
+mod peer;
 
 use std::collections::HashMap;
 use std::net::SocketAddrV4;
 use std::time::Duration;
 
+use mio::Token;
 use mio::event::Event;
-use mio::net::TcpStream;
-use mio::{Interest, Token};
-use smoltcp::iface::{self, Interface, SocketSet};
-use smoltcp::time::Instant;
-use smoltcp::wire::{HardwareAddress, IpCidr, Ipv4Packet, TcpPacket};
+use smoltcp::wire::{Ipv4Packet, TcpPacket};
 
-use self::connection::{Connection, Far};
-use crate::GATEWAY;
-use crate::dialogue::Dialogue;
-use crate::link::{Link, Port};
-use crate::names::{NAME_SERVER, Names};
-use crate::stack::Context;
+use self::connection::{Connection, Endpoints, Status};
+use self::interface::Interface;
+use self::peer::Peer;
+use crate::context::Context;
+use crate::dns::{Client, DnsStream, Forwarder, NAME_SERVER, Query};
+use crate::link::Link;
 
 const MAX_CONNECTIONS: usize = 512;
 /// Room for the longest IP and TCP headers.
 const MAX_SYN: u16 = 120;
 
-/// The guest's port, and the address it asked for.
-type Key = (u16, SocketAddrV4);
-
 pub(crate) struct Tcp {
-    engine: Engine,
-    connections: HashMap<Key, Connection>,
-    keys: HashMap<Token, Key>,
-}
-
-/// smoltcp on a monotonic clock. Each connection has a socket set of its own, so no packet costs a search.
-struct Engine {
     interface: Interface,
-    started: std::time::Instant,
-}
-
-impl Engine {
-    fn now(&self) -> Instant {
-        Instant::ZERO + self.started.elapsed().into()
-    }
-
-    fn deliver(&mut self, packet: &[u8], sockets: &mut SocketSet, link: &mut Link) {
-        self.interface.poll_ingress_single(
-            self.now(),
-            &mut Port { link, incoming: Some(packet) },
-            sockets,
-        );
-    }
-
-    /// A segment that finds no socket is answered with a reset.
-    fn reset(&mut self, packet: &[u8], link: &mut Link) {
-        self.deliver(packet, &mut SocketSet::new(Vec::new()), link);
-    }
+    connections: HashMap<Token, Connection>,
+    /// The latest connection between each pair of endpoints. An older one may still be draining.
+    tokens: HashMap<Endpoints, Token>,
 }
 
 impl Tcp {
     pub fn new(link: &mut Link) -> Self {
-        let mut config = iface::Config::new(HardwareAddress::Ip);
-        config.random_seed = fastrand::u64(..);
-        let mut interface =
-            Interface::new(config, &mut Port { link, incoming: None }, Instant::ZERO);
-        interface.update_ip_addrs(|addresses| addresses.extend([IpCidr::new(GATEWAY.into(), 24)]));
-        interface.set_any_ip(true);
         Self {
-            engine: Engine { interface, started: std::time::Instant::now() },
+            interface: Interface::new(link),
             connections: HashMap::new(),
-            keys: HashMap::new(),
+            tokens: HashMap::new(),
         }
     }
 
     pub fn on_packet(&mut self, packet: &Ipv4Packet<&[u8]>, context: &mut Context) {
         let Ok(segment) = TcpPacket::new_checked(packet.payload()) else { return };
         let bytes = &packet.clone().into_inner()[..packet.total_len().into()];
-        let key = (segment.src_port(), SocketAddrV4::new(packet.dst_addr(), segment.dst_port()));
-        if let Some(connection) = self.connections.get_mut(&key) {
-            return connection.on_packet(bytes, &mut self.engine, &mut context.link);
-        }
-        let opens =
+        let remote = SocketAddrV4::new(packet.dst_addr(), segment.dst_port());
+        let endpoints = Endpoints { guest_port: segment.src_port(), remote };
+        let is_syn =
             segment.syn() && !segment.ack() && !segment.rst() && packet.total_len() <= MAX_SYN;
-        match opens.then(|| self.connect(key.1, bytes, context)).flatten() {
-            Some(connection) => {
-                self.keys.insert(connection.token, key);
-                self.connections.insert(key, connection);
+
+        if let Some(token) = self.tokens.get(&endpoints)
+            && let Some(connection) = self.connections.get_mut(token)
+        {
+            if !is_syn || segment.seq_number() == connection.first_sequence_number {
+                return connection.on_packet(bytes, &mut self.interface, &mut context.link);
             }
-            None => self.engine.reset(bytes, &mut context.link),
+            connection.detach_guest();
+        }
+        if is_syn && let Some((peer, token)) = self.connect(remote, context) {
+            let connection = Connection::new(endpoints, segment.seq_number(), bytes, peer);
+            self.connections.insert(token, connection);
+            self.tokens.insert(endpoints, token);
+        } else {
+            self.interface.refuse(bytes, &mut context.link);
         }
     }
 
-    fn connect(
-        &self,
-        remote: SocketAddrV4,
-        syn: &[u8],
-        context: &mut Context,
-    ) -> Option<Connection> {
+    fn connect(&mut self, remote: SocketAddrV4, context: &mut Context) -> Option<(Peer, Token)> {
         let target = match remote {
             NAME_SERVER => remote,
-            _ => context.gate.admit("TCP", remote)?,
+            _ => context.firewall.admit("TCP", remote)?,
         };
-        if self.connections.len() >= MAX_CONNECTIONS {
-            context.gate.deny(
+        if self.connections.len() >= MAX_CONNECTIONS && !self.evict_one(&mut context.link) {
+            context.firewall.log.record(
                 format_args!("TCP to {target}"),
                 format_args!("the VM has {MAX_CONNECTIONS} connections open"),
             );
             return None;
         }
-        let (far, token) = if remote == NAME_SERVER {
-            (Far::NameServer(Dialogue::default()), context.token())
-        } else {
-            let mut host = TcpStream::connect(target.into()).ok()?;
-            host.set_nodelay(true).ok()?;
-            let token = context.watch(&mut host, Interest::READABLE | Interest::WRITABLE).ok()?;
-            (Far::Host(host), token)
+        if remote == NAME_SERVER {
+            return Some((Peer::NameServer(DnsStream::default()), context.new_token()));
+        }
+        let (socket, token) = context.connect_tcp(target.into()).ok()?;
+        Some((Peer::host(socket).ok()?, token))
+    }
+
+    /// Drops a connection that the guest has closed and its peer has not, if there is one. TCP does
+    /// not say whether the guest still reads, so it is the one that has been idle for longest.
+    fn evict_one(&mut self, link: &mut Link) -> bool {
+        let connections = self.connections.iter();
+        let closed = connections.filter(|(_, connection)| connection.upload_is_complete());
+        let Some((&token, _)) = closed.min_by_key(|(_, connection)| connection.last_active) else {
+            return false;
         };
-        Some(Connection::new(far, token, syn))
+        if let Some(connection) = self.remove(token) {
+            connection.abort(&mut self.interface, link);
+        }
+        true
     }
 
-    pub fn forget(&mut self) {
-        self.keys.clear();
-        self.connections.drain().for_each(|(_, connection)| connection.far.reset_on_close());
+    fn remove(&mut self, token: Token) -> Option<Connection> {
+        let connection = self.connections.remove(&token)?;
+        if self.tokens.get(&connection.endpoints) == Some(&token) {
+            self.tokens.remove(&connection.endpoints);
+        }
+        Some(connection)
     }
 
-    fn connection(&mut self, token: Token) -> Option<&mut Connection> {
-        self.connections.get_mut(self.keys.get(&token)?)
+    /// Resets every connection at the peer's end, even one whose upload is complete.
+    pub fn reset_all(self) {
+        for connection in self.connections.into_values() {
+            _ = connection.peer.reset_on_close();
+        }
     }
 
     pub fn on_ready(&mut self, event: &Event) {
-        if let Some(connection) = self.connection(event.token()) {
-            connection.stirred = true;
-            connection.readable |=
+        if let Some(connection) = self.connections.get_mut(&event.token()) {
+            connection.has_events = true;
+            connection.peer_readable |=
                 event.is_readable() || event.is_read_closed() || event.is_error();
         }
     }
 
     /// Moves whatever can move, and says how soon to be called again.
-    pub fn advance(&mut self, names: &mut Names, context: &mut Context) -> Option<Duration> {
-        for (token, reply) in names.replies.drain(..) {
-            if let Some(Connection { far: Far::NameServer(dialogue), stirred, .. }) =
-                self.connection(token)
+    pub fn advance(&mut self, dns: &mut Forwarder, context: &mut Context) -> Option<Duration> {
+        for (token, reply) in dns.tcp_replies.drain(..) {
+            if let Some(connection) = self.connections.get_mut(&token)
+                && let Peer::NameServer(stream) = &mut connection.peer
             {
-                dialogue.answer(&reply);
-                *stirred = true;
+                stream.set_reply(&reply);
+                connection.has_events = true;
             }
         }
-        let now = self.engine.now();
-        self.connections.retain(|key, connection| {
-            let wanted = std::mem::take(&mut connection.stirred)
-                || connection.due().is_some_and(|due| due <= now);
-            let alive = !wanted || connection.advance(key.1, &mut self.engine, &mut context.link);
-            if alive && wanted {
-                connection.pass_on_question(names, context);
+
+        let now = self.interface.now();
+        let mut over = Vec::new();
+        for (&token, connection) in &mut self.connections {
+            if std::mem::take(&mut connection.has_events) {
+                connection.last_active = now;
+            } else if connection.next_timer().is_none_or(|timer| timer > now) {
+                continue;
             }
-            if !alive {
-                self.keys.remove(&connection.token);
+            if connection.advance(&mut self.interface, &mut context.link) == Status::Over {
+                over.push(token);
+            } else if let Peer::NameServer(stream) = &mut connection.peer {
+                forward_query(stream, token, dns, context);
             }
-            alive
-        });
+        }
+        for token in over {
+            self.remove(token);
+        }
+
         // No timer can be served until the link has room, and that is an event.
-        let due = self
-            .connections
-            .values()
-            .filter_map(Connection::due)
-            .min()
-            .filter(|_| !context.link.is_blocked())?;
-        Some((due.max(now) - now).into())
+        if context.link.is_blocked() {
+            return None;
+        }
+        let next_timer = self.connections.values().filter_map(Connection::next_timer).min()?;
+        Some((next_timer.max(now) - now).into())
+    }
+}
+
+fn forward_query(stream: &mut DnsStream, token: Token, dns: &mut Forwarder, context: &mut Context) {
+    let Some(message) = stream.next_query() else { return };
+    match Query::parse(&message) {
+        Some(query) => dns.on_query(query, Client::Tcp(token), context),
+        // Clients take an empty reply for the failure that it is.
+        None => dns.tcp_replies.push((token, Vec::new())),
     }
 }

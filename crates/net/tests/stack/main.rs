@@ -1,163 +1,24 @@
 //! The stack against a second smoltcp that plays the guest, and servers on loopback.
 
-use std::io::{Read, Seek, Write};
-use std::net::{Ipv4Addr, Shutdown, SocketAddr, SocketAddrV4, TcpListener, UdpSocket};
-use std::os::fd::OwnedFd;
-use std::thread::{self, JoinHandle};
+mod closing;
+mod guest;
+mod rewind;
+
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, UdpSocket};
+use std::thread;
 use std::time::Duration;
 
-use ramet_net::{Config, GATEWAY, GUEST, GUEST_MAC, MTU, Policy};
-use rustix::net::{self, RecvFlags, SendFlags};
+use ramet_net::Policy;
+use ramet_protocol::link::GATEWAY;
+use rustix::net::{self, SendFlags};
 use simple_dns::rdata::{RData, TXT};
-use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, RCODE, ResourceRecord, TYPE};
-use smoltcp::iface::{self, Interface, SocketHandle, SocketSet};
-use smoltcp::phy::{self, Checksum, DeviceCapabilities};
-use smoltcp::socket::{tcp, udp};
+use simple_dns::{CLASS, Packet, PacketFlag, RCODE, ResourceRecord, TYPE};
+use smoltcp::phy;
+use smoltcp::socket::tcp;
 use smoltcp::time::Instant;
-use smoltcp::wire::{EthernetAddress, IpCidr};
 
-struct Wire(OwnedFd);
-struct Frame(Vec<u8>);
-
-impl phy::Device for Wire {
-    type RxToken<'a> = Frame;
-    type TxToken<'a> = &'a Wire;
-
-    fn receive(&mut self, _: Instant) -> Option<(Frame, &Wire)> {
-        let mut message = vec![0; MTU + 26];
-        let (length, _) = net::recv(&self.0, &mut message, RecvFlags::DONTWAIT).ok()?;
-        Some((Frame(message[12..length].to_vec()), self))
-    }
-
-    fn transmit(&mut self, _: Instant) -> Option<&Wire> {
-        Some(self)
-    }
-
-    fn capabilities(&self) -> DeviceCapabilities {
-        let mut capabilities = DeviceCapabilities::default();
-        capabilities.max_transmission_unit = MTU + 14;
-        capabilities.checksum.tcp = Checksum::None;
-        capabilities
-    }
-}
-
-impl phy::RxToken for Frame {
-    fn consume<R, F: FnOnce(&[u8]) -> R>(self, read: F) -> R {
-        read(&self.0)
-    }
-}
-
-impl phy::TxToken for &Wire {
-    fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, length: usize, fill: F) -> R {
-        let mut message = vec![0; 12 + length];
-        let result = fill(&mut message[12..]);
-        net::send(&self.0, &message, SendFlags::empty()).unwrap();
-        result
-    }
-}
-
-struct Guest {
-    wire: Wire,
-    interface: Interface,
-    sockets: SocketSet<'static>,
-    port: u16,
-    stack: JoinHandle<std::io::Result<()>>,
-    log: std::fs::File,
-}
-
-impl Guest {
-    fn start(policy: Policy, resolvers: Vec<SocketAddr>) -> Self {
-        let (ours, theirs) = net::socketpair(
-            net::AddressFamily::UNIX,
-            net::SocketType::SEQPACKET,
-            net::SocketFlags::CLOEXEC,
-            None,
-        )
-        .unwrap();
-        let log = tempfile::tempfile().unwrap();
-        let writer = log.try_clone().unwrap();
-        let stack =
-            thread::spawn(move || ramet_net::run(theirs, Config { policy, resolvers }, writer));
-        let mut wire = Wire(ours);
-        let mut interface = Interface::new(
-            iface::Config::new(EthernetAddress(GUEST_MAC).into()),
-            &mut wire,
-            Instant::now(),
-        );
-        interface.update_ip_addrs(|addresses| addresses.extend([IpCidr::new(GUEST.into(), 24)]));
-        Self { wire, interface, sockets: SocketSet::new(Vec::new()), port: 1024, stack, log }
-    }
-
-    fn allowing(rules: &[&str], resolvers: Vec<SocketAddr>) -> Self {
-        Self::start(
-            Policy::Only(rules.iter().map(|rule| rule.parse().unwrap()).collect()),
-            resolvers,
-        )
-    }
-
-    fn until<T>(&mut self, mut done: impl FnMut(&mut SocketSet<'static>) -> Option<T>) -> T {
-        let deadline = std::time::Instant::now() + Duration::from_secs(60);
-        loop {
-            self.interface.poll(Instant::now(), &mut self.wire, &mut self.sockets);
-            if let Some(result) = done(&mut self.sockets) {
-                return result;
-            }
-            assert!(std::time::Instant::now() < deadline, "the stack is stuck");
-            thread::sleep(Duration::from_micros(100));
-        }
-    }
-
-    /// Connects to a port on the host's loopback, or returns none if that is refused.
-    fn connect(&mut self, port: u16) -> Option<SocketHandle> {
-        let mut socket = tcp::Socket::new(
-            tcp::SocketBuffer::new(vec![0; 1 << 20]),
-            tcp::SocketBuffer::new(vec![0; 1 << 20]),
-        );
-        self.port += 1;
-        socket.connect(self.interface.context(), (GATEWAY, port), self.port).unwrap();
-        let handle = self.sockets.add(socket);
-        self.until(|sockets| match sockets.get::<tcp::Socket>(handle).state() {
-            tcp::State::SynSent => None,
-            tcp::State::Closed => Some(None),
-            _ => Some(Some(handle)),
-        })
-    }
-
-    fn exchange(&mut self, port: u16, payload: &[u8]) -> Vec<u8> {
-        let buffer = || udp::PacketBuffer::new(vec![udp::PacketMetadata::EMPTY; 2], vec![0; MTU]);
-        let mut socket = udp::Socket::new(buffer(), buffer());
-        self.port += 1;
-        socket.bind(self.port).unwrap();
-        socket.send_slice(payload, SocketAddrV4::new(GATEWAY, port)).unwrap();
-        let handle = self.sockets.add(socket);
-        self.until(|sockets| Some(sockets.get_mut::<udp::Socket>(handle).recv().ok()?.0.to_vec()))
-    }
-
-    fn resolve(&mut self, name: &str, kind: TYPE) -> (RCODE, Vec<Ipv4Addr>) {
-        let reply = self.exchange(53, &question(name, kind));
-        let reply = Packet::parse(&reply).unwrap();
-        assert_eq!(reply.id(), 7);
-        let addresses = reply.answers.iter().filter_map(|record| {
-            if let RData::A(a) = &record.rdata { Some(a.address.into()) } else { None }
-        });
-        (reply.rcode(), addresses.collect())
-    }
-
-    /// Closes the link, which must end the stack, and returns its log.
-    fn finish(mut self) -> String {
-        drop(self.wire);
-        self.stack.join().unwrap().unwrap();
-        self.log.rewind().unwrap();
-        std::io::read_to_string(self.log).unwrap()
-    }
-}
-
-fn question(name: &str, kind: TYPE) -> Vec<u8> {
-    let mut query = Packet::new_query(7);
-    let name = Name::new_unchecked(name);
-    query.questions.push(Question::new(name, kind.into(), CLASS::IN.into(), false));
-    query.build_bytes_vec().unwrap()
-}
+use self::guest::{Guest, MTU, question};
 
 fn framed(message: &[u8]) -> Vec<u8> {
     [&u16::try_from(message.len()).unwrap().to_be_bytes(), message].concat()
@@ -337,6 +198,17 @@ fn datagrams_cross_whole() {
         server.send_to(&buffer[..length], from).unwrap();
     });
     assert_eq!(Guest::allowing(&["127.0.0.1"], vec![]).exchange(port, &[9; 30_000]), [9; 30_000]);
+}
+
+#[test]
+fn a_datagram_too_long_for_the_link_is_dropped_and_not_cut() {
+    let server = UdpSocket::bind("127.0.0.1:0").unwrap();
+    let mut guest = Guest::allowing(&["127.0.0.1"], vec![]);
+    let handle = guest.send_datagram(server.local_addr().unwrap().port(), b"?");
+    let (_, from) = server.recv_from(&mut [0]).unwrap();
+    server.send_to(&[1; 65_500], from).unwrap();
+    server.send_to(b"short", from).unwrap();
+    assert!(guest.receive_datagram(handle) == b"short");
 }
 
 #[test]

@@ -1,17 +1,17 @@
-//! The guest's name server: which questions go upstream, and which answers come back.
+//! One query of the guest's: whether it goes upstream, and which answers come back.
 //!
 //! A question is rebuilt before it is passed on, so nothing but an admitted name and a type leaves the host.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::Ipv4Addr;
 use std::ops::RangeInclusive;
 
+use ramet_protocol::link::GATEWAY;
 use simple_dns::rdata::{OPT, RData};
 use simple_dns::{
     CLASS, OPCODE, Packet, PacketFlag, QTYPE, Question, RCODE, ResourceRecord, TYPE, header_buffer,
 };
 
-use crate::GATEWAY;
-use crate::gate::Gate;
+use crate::firewall::Firewall;
 use crate::rule::is_label;
 
 /// This many fit in 512 bytes beside the longest name, so no client needs TCP for them.
@@ -19,27 +19,16 @@ const MAX_ADDRESSES: usize = 15;
 /// The size of datagram that every client takes, and the most that is asked for or sent.
 const DATAGRAM_SIZES: RangeInclusive<u16> = 512..=4096;
 
-/// The name servers in the text of a `resolv.conf`.
-pub fn parse_resolvers(text: &str) -> Vec<SocketAddr> {
-    let addresses = text.lines().filter_map(|line| {
-        line.strip_prefix("nameserver")?.split_whitespace().next()?.parse::<IpAddr>().ok()
-    });
-    addresses.map(|address| (address, 53).into()).collect()
-}
-
-pub(crate) fn is_truncated(response: &[u8]) -> bool {
-    header_buffer::has_flags(
-        response.first_chunk::<12>().unwrap_or(&[0; 12]),
-        PacketFlag::TRUNCATION,
-    )
-    .unwrap_or(false)
+pub(super) fn is_truncated(response: &[u8]) -> bool {
+    let Some(header) = response.first_chunk::<12>() else { return false };
+    header_buffer::has_flags(header, PacketFlag::TRUNCATION).unwrap_or(false)
 }
 
 pub(crate) struct Query {
     guest_id: u16,
     upstream_id: u16,
     /// The longest datagram that the guest takes.
-    room: u16,
+    max_datagram: u16,
     question: Question<'static>,
     /// In lower case. None if it is no host name, as when a label holds a dot or an escape.
     name: Option<String>,
@@ -47,11 +36,12 @@ pub(crate) struct Query {
 
 impl Query {
     pub fn parse(bytes: &[u8]) -> Option<Self> {
-        let packet = Packet::parse(bytes).ok().filter(|packet| {
-            !packet.has_flags(PacketFlag::RESPONSE) && packet.opcode() == OPCODE::StandardQuery
-        })?;
+        let packet = Packet::parse(bytes).ok()?;
+        if packet.has_flags(PacketFlag::RESPONSE) || packet.opcode() != OPCODE::StandardQuery {
+            return None;
+        }
         let guest_id = packet.id();
-        let room = packet.opt().map_or(0, |options| options.udp_packet_size);
+        let offered_size = packet.opt().map_or(0, |options| options.udp_packet_size);
         let [question] = <[Question; 1]>::try_from(packet.questions).ok()?;
         let labels = question.qname.as_bytes().map(|label| {
             is_label(label).then(|| String::from_utf8_lossy(label).to_ascii_lowercase())
@@ -60,22 +50,22 @@ impl Query {
         Some(Self {
             guest_id,
             upstream_id: fastrand::u16(..),
-            room: room.clamp(*DATAGRAM_SIZES.start(), *DATAGRAM_SIZES.end()),
+            max_datagram: offered_size.clamp(*DATAGRAM_SIZES.start(), *DATAGRAM_SIZES.end()),
             question: question.into_owned(),
             name,
         })
     }
 
     /// The reply, if no resolver needs to be asked.
-    pub fn answer_locally(&self, gate: &mut Gate) -> Option<Vec<u8>> {
-        if !self.name.as_ref().is_some_and(|name| gate.admit_name(name)) {
+    pub fn answer_locally(&self, firewall: &mut Firewall) -> Option<Vec<u8>> {
+        if !self.name.as_ref().is_some_and(|name| firewall.admit_name(name)) {
             // Clients retry after "refused", but give up at once after this.
             return Some(self.reply(RCODE::NameError, &[]));
         }
         (self.question.qtype == QTYPE::TYPE(TYPE::AAAA)).then(|| self.reply(RCODE::NoError, &[]))
     }
 
-    pub fn upstream(&self) -> Vec<u8> {
+    pub fn for_upstream(&self) -> Vec<u8> {
         let mut packet = Packet::new_query(self.upstream_id);
         packet.set_flags(PacketFlag::RECURSION_DESIRED);
         packet.questions.push(self.question.clone());
@@ -85,7 +75,7 @@ impl Query {
     }
 
     /// The reply for a resolver's response, or none if the next resolver should be tried.
-    pub fn relay(&self, response: &[u8], gate: &mut Gate) -> Option<Vec<u8>> {
+    pub fn relay(&self, response: &[u8], firewall: &mut Firewall) -> Option<Vec<u8>> {
         let packet = Packet::parse(response).ok()?;
         if packet.id() != self.upstream_id
             || !matches!(packet.rcode(), RCODE::NoError | RCODE::NameError)
@@ -107,21 +97,16 @@ impl Query {
         let admitted: Vec<_> = found
             .iter()
             .copied()
-            .filter(|&(address, _)| gate.admit_answer(name, address))
+            .filter(|&(address, _)| firewall.admit_answer(name, address))
             .collect();
-        Some(self.reply(
-            if admitted.is_empty() && !found.is_empty() {
-                RCODE::NameError
-            } else {
-                packet.rcode()
-            },
-            &admitted,
-        ))
+        let all_denied = admitted.is_empty() && !found.is_empty();
+        let code = if all_denied { RCODE::NameError } else { packet.rcode() };
+        Some(self.reply(code, &admitted))
     }
 
-    /// `reply` if it fits, and else word to ask again over TCP.
-    pub fn for_datagram(&self, reply: Vec<u8>) -> Vec<u8> {
-        if reply.len() <= self.room.into() {
+    /// `reply` if it fits, and else a truncated one, on which the guest asks again over TCP.
+    pub fn fit_in_datagram(&self, reply: Vec<u8>) -> Vec<u8> {
+        if reply.len() <= self.max_datagram.into() {
             return reply;
         }
         let mut packet = self.empty_reply(RCODE::NoError);
