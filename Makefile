@@ -22,10 +22,12 @@ test:
 	@.ci/setup test
 	@.ci/test
 
-# The same tests at full size: more memory, more guests and more rounds.
-test-long:
+# The same tests at full size: more memory, more guests and more rounds. Then some of them again,
+# on the release build.
+test-long: build
 	@.ci/setup test
 	@RAMET_TEST_LONG=1 .ci/test -- --include-ignored
+	@.ci/test-release
 
 lint:
 	cargo fmt --all --check

@@ -145,7 +145,7 @@ impl Supervisor {
     /// Shuts down the VMs, and then the host. To a guest, the end of its host is a power cut.
     fn shut_down(&mut self) -> io::Result<()> {
         let channel = &mut self.machine.channel;
-        // No call that is under way may start or hibernate a VM after they have been listed.
+        // No call that is under way may start a VM after they have been listed.
         channel.close_streams();
         // A host that has hung is not worth the long wait.
         channel.run(command(&["true"]), POWER_OFF_LIMIT)?;

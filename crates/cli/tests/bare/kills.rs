@@ -2,24 +2,35 @@
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::common::{Home, Vm, scaled};
 use crate::cpu_limits::{ceiling, cgroup_of};
 use crate::{FILLED, assert_clean};
 
+/// The VMM carries this out alone, so a kill never leaves anything to put right.
+const REWIND: &str = "restore vm BASE";
 /// `BASE` and `OTHER` are snapshots, and `vm` is a clone of `BASE`.
 const COMMANDS: [&str; 9] = [
     "clone BASE --name new",
     "clone BASE --name new --restore-mode copy",
     "fork vm --name new",
     "restore vm OTHER",
-    "restore vm BASE",
+    REWIND,
     "snapshot save vm saved",
     "hibernate vm",
     "resume vm",
     "rm -f vm",
 ];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Outcome {
+    Finished,
+    /// Before it had changed anything, or after its last change.
+    KilledHarmlessly,
+    /// It left something for `gc` to put right.
+    KilledMidway,
+}
 
 struct Scene {
     home: Home,
@@ -39,12 +50,12 @@ impl Scene {
         Self { home, base, other }
     }
 
-    /// Runs `line` under `kill`, and checks all that must hold after. Returns whether it was killed.
+    /// Runs `line` under `kill`, and checks all that must hold after.
     fn attempt(
         &self,
         line: &str,
         kill: impl FnOnce(&mut std::process::Command) -> std::process::ExitStatus,
-    ) -> bool {
+    ) -> Outcome {
         let home = &self.home;
         let vm = home.start_one(&format!("clone {} --name vm --cpu-quota-us 20000", self.base));
         let parent = cgroup_of(&vm).parent().unwrap().to_owned();
@@ -78,7 +89,7 @@ impl Scene {
             assert_eq!(log().unwrap_or_default(), before, "{line}: the guest is running uncapped");
         }
 
-        home.ok("gc");
+        let repairs = home.ok("gc");
         assert_eq!(home.ok("gc"), "", "{line}: one gc is enough");
         let vms = home.json("ls --json");
         let running = vms.as_array().unwrap().iter().filter(|vm| !vm["pid"].is_null());
@@ -91,7 +102,11 @@ impl Scene {
         }
         drop((vm, Vm { home, name: "new".into() }));
         assert_clean(home);
-        !status.success()
+        match status.success() {
+            true => Outcome::Finished,
+            false if repairs.is_empty() => Outcome::KilledHarmlessly,
+            false => Outcome::KilledMidway,
+        }
     }
 
     /// Whatever was done to it, the VM's memory is whole and can be saved again.
@@ -123,9 +138,10 @@ fn a_kill_at_any_fail_point_leaves_nothing_uncapped_and_nothing_that_gc_cannot_m
     let scene = Scene::new();
     for line in COMMANDS {
         let killed_at = |point: &u32| {
-            scene.attempt(line, |command| {
+            let outcome = scene.attempt(line, |command| {
                 command.env("RAMET_FAILPOINT", point.to_string()).status().unwrap()
-            })
+            });
+            outcome != Outcome::Finished
         };
         assert!(
             (0..).take_while(killed_at).count() >= 2,
@@ -136,13 +152,34 @@ fn a_kill_at_any_fail_point_leaves_nothing_uncapped_and_nothing_that_gc_cannot_m
 
 #[test]
 fn nor_does_a_kill_at_a_random_time() {
-    let (scene, mut random) = (Scene::new(), fastrand::Rng::with_seed(6));
-    for line in COMMANDS.iter().cycle().take(scaled(27, 450)) {
+    const TRIES_PER_HIT: usize = 100;
+    let scene = Scene::new();
+    let mut random = fastrand::Rng::with_seed(6);
+    for line in COMMANDS {
+        let mut usual = Duration::ZERO;
         scene.attempt(line, |command| {
-            let mut child = command.spawn().unwrap();
-            std::thread::sleep(Duration::from_micros(random.u64(..8000)));
-            child.kill().unwrap();
-            child.wait().unwrap()
+            let started = Instant::now();
+            let status = command.status().unwrap();
+            usual = started.elapsed();
+            status
         });
+        let kill_at_random = || {
+            scene.attempt(line, |command| {
+                let mut child = command.spawn().unwrap();
+                std::thread::sleep(usual.mul_f64(random.f64()));
+                child.kill().unwrap();
+                child.wait().unwrap()
+            })
+        };
+        // A kill that comes too early or too late shows nothing, so it is not counted.
+        let is_hit = |outcome: &Outcome| match outcome {
+            Outcome::KilledMidway => true,
+            Outcome::KilledHarmlessly => line == REWIND,
+            Outcome::Finished => false,
+        };
+        let wanted = scaled(2, 25);
+        let outcomes = std::iter::repeat_with(kill_at_random).take(wanted * TRIES_PER_HIT);
+        let hits = outcomes.filter(is_hit).take(wanted);
+        assert_eq!(hits.count(), wanted, "{line}: too few kills came while it was at work");
     }
 }

@@ -1,11 +1,12 @@
 //! The states of a VM, and commands that race.
 
+use std::collections::BTreeSet;
 use std::io::{Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use ramet_manager::{Clones, Ramet, RestoreOptions};
 use rustix::process::{Pid, Signal, kill_process};
@@ -150,12 +151,36 @@ fn the_service_in_the_emulated_host_gives_its_version_and_refuses_another() {
     assert_eq!(answer.len(), version(0).len(), "{answer:?}");
 }
 
+/// The only reasons for which a racing command may fail: another one came first.
+const LOST_A_RACE: [&str; 4] = ["no VM", "no snapshot", "already", "is hibernated"];
+const LOST_ITS_VMM: [&str; 3] = ["was killed", "lost the VMM", "is quarantined"];
+
 #[test]
 fn fifty_racing_commands_end_in_a_valid_state() {
+    const MOST_ROUNDS: usize = 100;
+    const VERBS: [&str; 10] = [
+        "clone",
+        "fork",
+        "gc",
+        "hibernate",
+        "inspect",
+        "pause",
+        "restore",
+        "resume",
+        "rm",
+        "snapshot",
+    ];
     let home = Home::native();
     let base = filled(&home, "");
     let mut random = fastrand::Rng::with_seed(4);
-    for _ in 0..scaled(2, 20) {
+    let mut verbs_that_succeeded = BTreeSet::new();
+    for round in 0..MOST_ROUNDS {
+        if round >= scaled(2, 20) && verbs_that_succeeded.len() == VERBS.len() {
+            break;
+        }
+        // `rm -f` kills a VMM under the command that is using it. In the other rounds none may die.
+        let removes_vms = round % 2 == 1;
+        let verbs = ["pause", "resume", "hibernate", if removes_vms { "rm -f" } else { "inspect" }];
         let racers: Vec<_> = (0..50)
             .map(|_| {
                 let (vm, other, snapshot) = (random.u8(..3), random.u8(..3), random.u8(..2));
@@ -168,21 +193,23 @@ fn fifty_racing_commands_end_in_a_valid_state() {
                     7 => format!("restore v{vm} s{snapshot}"),
                     8 => format!("restore v{vm} {base}"),
                     9 => "gc".into(),
-                    other => format!(
-                        "{} v{vm}",
-                        ["pause", "resume", "hibernate", "rm -f"][usize::from(other - 10)]
-                    ),
+                    other => format!("{} v{vm}", verbs[usize::from(other - 10)]),
                 };
-                let mut command = home.command(&line);
-                command
-                    .stdout(std::process::Stdio::null())
-                    .stderr(std::process::Stdio::null())
-                    .spawn()
-                    .unwrap()
+                let racer =
+                    home.command(&line).stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
+                (line, racer.unwrap())
             })
             .collect();
-        for mut racer in racers {
-            assert!(matches!(racer.wait().unwrap().code(), Some(0 | 125)));
+        for (line, racer) in racers {
+            let output = racer.wait_with_output().unwrap();
+            if output.status.success() {
+                verbs_that_succeeded.insert(line.split(' ').next().unwrap().to_owned());
+                continue;
+            }
+            let said = String::from_utf8_lossy(&output.stderr);
+            let lost_the_race = LOST_A_RACE.iter().any(|refusal| said.contains(refusal))
+                || removes_vms && LOST_ITS_VMM.iter().any(|refusal| said.contains(refusal));
+            assert!(output.status.code() == Some(125) && lost_the_race, "{line}: {said}");
         }
         assert_eq!(home.ok("gc"), "", "no command died");
         for vm in home.names("ls") {
@@ -190,7 +217,10 @@ fn fifty_racing_commands_end_in_a_valid_state() {
             assert_eq!(home.attach(&format!("console {vm}")).check(FILLED, 1).unwrap(), 0);
         }
         home.ok(&format!("snapshot verify {}", home.names("snapshot ls").join(" ")));
+        // A fork needs a name that is free.
+        drop(Vm { home: &home, name: format!("v{}", round % 3) });
     }
+    assert_eq!(Vec::from_iter(verbs_that_succeeded), VERBS);
     home.names("ls").iter().for_each(|vm| _ = home.ok(&format!("rm -f {vm}")));
     assert_clean(&home);
 }

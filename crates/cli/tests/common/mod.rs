@@ -10,7 +10,11 @@ use std::time::{Duration, Instant};
 use ramet_probe::{Duplex, Probe};
 use serde_json::Value;
 
-pub const BINARY: &str = env!("CARGO_BIN_EXE_ramet");
+/// `.ci/test-release` names the release build.
+pub const BINARY: &str = match option_env!("RAMET_TEST_BINARY") {
+    Some(other) => other,
+    None => env!("CARGO_BIN_EXE_ramet"),
+};
 
 /// `long` under `make test-long`.
 pub fn scaled<T>(short: T, long: T) -> T {
