@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fs::{File, Metadata};
 use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -94,15 +95,7 @@ impl Local {
     pub fn fingerprint(&self) -> io::Result<(Digest, u64)> {
         let (mut context, mut size) = (Context::new(&SHA256), 0);
         let mut add = |path: &Path, status: &Metadata| {
-            let facts = (
-                path,
-                status.dev(),
-                status.ino(),
-                status.len(),
-                status.ctime(),
-                status.ctime_nsec(),
-            );
-            context.update(format!("{facts:?}").as_bytes());
+            context.update(&fingerprint_bytes(path, status));
             size += status.len() + 512;
             Ok(())
         };
@@ -112,6 +105,20 @@ impl Local {
         }
         Ok((Digest::finish(context), size))
     }
+}
+
+/// The digest names what is cached, so these bytes must be the same in every build.
+fn fingerprint_bytes(path: &Path, status: &Metadata) -> Vec<u8> {
+    [
+        path.as_os_str().as_bytes(),
+        b"\0",
+        &status.dev().to_le_bytes(),
+        &status.ino().to_le_bytes(),
+        &status.len().to_le_bytes(),
+        &status.ctime().to_le_bytes(),
+        &status.ctime_nsec().to_le_bytes(),
+    ]
+    .concat()
 }
 
 /// Ends a stream with the result of the thread that wrote it.
