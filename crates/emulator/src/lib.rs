@@ -9,6 +9,7 @@ mod folder;
 mod greeting;
 mod launch;
 mod machine;
+mod monitor;
 mod process;
 mod root;
 mod supervisor;

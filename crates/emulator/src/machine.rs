@@ -4,13 +4,13 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command};
 
 use ramet_protocol::PORT_NAME;
 use serde::{Deserialize, Serialize};
 
 use crate::channel::Channel;
-use crate::{process, tsc};
+use crate::{monitor, process, tsc};
 
 /// QEMU emulates byte-wise string copies and five-level page walks slowly.
 const CPU: &str = "max,-erms,-la57";
@@ -46,6 +46,8 @@ impl Machine {
     pub fn start_with(spec: &Spec, extra: &[&str]) -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         let channel = Channel::new(ours)?;
+        let (monitor, their_monitor) = UnixStream::pair()?;
+        std::thread::Builder::new().spawn(move || monitor::keep_running(monitor))?;
         let escaped = |path: &PathBuf| path.to_string_lossy().replace(',', ",,");
         // The timer check fails by chance when the real CPU is busy.
         let timing = format!("no_timer_check tsc_early_khz={}", tsc::khz());
@@ -66,8 +68,9 @@ impl Machine {
             .arg("virtio-blk-pci,drive=disk,logical_block_size=4096,physical_block_size=4096")
             .args(["-chardev", "socket,id=agent,fd=0", "-device", "virtio-serial-pci,max_ports=2"])
             .args(["-device", &format!("virtserialport,chardev=agent,name={PORT_NAME}")])
+            .args(["-chardev", "socket,id=monitor,fd=1", "-mon", "monitor"])
             .stdin(OwnedFd::from(theirs))
-            .stdout(Stdio::null());
+            .stdout(OwnedFd::from(their_monitor));
         process::tether(&mut command);
         let qemu = command.spawn().map_err(|error| {
             let fix = "install QEMU (on Debian, the package qemu-system-x86)";

@@ -3,9 +3,10 @@
 mod common;
 
 use std::fs;
-use std::io::Write;
+use std::io::{self, Write};
 use std::net::{Shutdown, TcpListener};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use common::sh;
@@ -13,6 +14,8 @@ use ramet_emulator::{Machine, Spec};
 use ramet_protocol::control::{Control, Defaults, Identity, Wake};
 use ramet_protocol::service::{Event, Exec, Exit, Outcome, Program, Service, TerminalSize};
 use ramet_protocol::{VERSION, wire};
+use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
+use rustix::thread::UnshareFlags;
 
 const LIMIT: Duration = Duration::from_secs(120);
 
@@ -39,7 +42,10 @@ fn wake(hostname: &str) -> Wake {
 
 impl Guest {
     fn boot(qemu: &[&str]) -> Self {
-        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        Self::boot_in(tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap(), qemu)
+    }
+
+    fn boot_in(folder: tempfile::TempDir, qemu: &[&str]) -> Self {
         let (stock, path) = (common::stock(), |name| folder.path().join(name));
         let spec = Spec {
             kernel: stock.kernel(),
@@ -180,7 +186,7 @@ fn commands_get_their_user_input_terminal_signals_and_status() {
     guest.sh("nc -l -p 80 -e echo served & until netstat -ltn | grep -q :80; do sleep 0.1; done");
     let reply = guest.talk(Service::Tcp { port: 80 }, |stream| {
         wire::receive::<Outcome>(stream).unwrap().unwrap();
-        std::io::read_to_string(stream).unwrap()
+        io::read_to_string(stream).unwrap()
     });
     assert_eq!(reply, "served\n");
 }
@@ -272,6 +278,27 @@ fn a_flush_reaches_the_disk_and_a_stuck_one_holds_nothing_up() {
     guest.machine = Machine::start(&guest.spec).unwrap();
     guest.wake(wake("again")).unwrap();
     assert_eq!(guest.sh("cat /file"), "kept\n");
+}
+
+#[test]
+#[expect(unsafe_code, reason = "unshare")]
+fn a_machine_waits_while_the_real_disk_is_full_and_then_goes_on() {
+    // SAFETY: the descriptor table, which is what makes `unshare` unsafe, is not among the flags.
+    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }.expect("this test needs root");
+    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).unwrap();
+    let small = Path::new(env!("CARGO_TARGET_TMPDIR")).join("small-disk");
+    fs::create_dir_all(&small).unwrap();
+    mount("tmpfs", &small, "tmpfs", MountFlags::empty(), c"size=128m").unwrap();
+    let mut guest = Guest::boot_in(tempfile::tempdir_in(&small).unwrap(), &[]);
+
+    let ballast = small.join("ballast");
+    io::copy(&mut io::repeat(1), &mut fs::File::create(&ballast).unwrap()).unwrap_err();
+    let write = sh("head -c 4000000 /dev/urandom > /f && sync /f && echo written");
+    let (stream, _) = guest.start(write);
+    // Until the machine has stopped, it answers.
+    while guest.machine.channel.run(sh("true"), Duration::from_secs(2)).is_ok() {}
+    fs::remove_file(ballast).unwrap();
+    assert_eq!(guest.with(&stream, finish), ("written\n".into(), Exit::Code(0)));
 }
 
 #[test]
