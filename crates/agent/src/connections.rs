@@ -37,7 +37,7 @@ impl Connections {
         )?;
         let mut connections = Self { netlink, found: Vec::new() };
         for family in [INET, INET6] {
-            connections.ask(SOCK_DIAG_BY_FAMILY, REQUEST | DUMP, family, &[0; _])?;
+            connections.send_request(SOCK_DIAG_BY_FAMILY, REQUEST | DUMP, family, &[0; _])?;
             while connections.collect(family)? {}
         }
         Ok(connections)
@@ -46,11 +46,11 @@ impl Connections {
     pub fn reset(self) {
         for (family, id) in &self.found {
             // A connection may have ended by itself since it was listed.
-            _ = self.ask(SOCK_DESTROY, REQUEST, *family, id);
+            _ = self.send_request(SOCK_DESTROY, REQUEST, *family, id);
         }
     }
 
-    fn ask(&self, kind: u16, flags: u16, family: u8, id: &SocketId) -> io::Result<()> {
+    fn send_request(&self, kind: u16, flags: u16, family: u8, id: &SocketId) -> io::Result<()> {
         const LENGTH: u32 = 72;
         let header =
             [&LENGTH.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8]];
@@ -64,30 +64,35 @@ impl Connections {
         let mut batch = vec![0; 32 << 10];
         let length = rustix::io::read(&self.netlink, &mut batch)?;
         let mut rest = &batch[..length];
-        while let Some((&[a, b, c, d, e, f, ..], body)) = rest.split_first_chunk::<HEADER>() {
-            if let ERROR | DONE = u16::from_ne_bytes([e, f]) {
+        while let Some((header, body)) = rest.split_first_chunk::<HEADER>() {
+            let length = u32::from_ne_bytes([header[0], header[1], header[2], header[3]]) as usize;
+            let kind = u16::from_ne_bytes([header[4], header[5]]);
+            if let ERROR | DONE = kind {
                 return match body.first_chunk().map_or(0, |code| i32::from_ne_bytes(*code)) {
                     0 => Ok(false),
                     code => Err(io::Error::from_raw_os_error(-code)),
                 };
             }
-            let id = body.get(4..).and_then(<[u8]>::first_chunk);
-            self.found.extend(id.filter(|id| leaves_guest(family, id)).map(|id| (family, *id)));
-            let length = (u32::from_ne_bytes([a, b, c, d]) as usize).max(HEADER);
-            rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+            // An `inet_diag_msg` has four single bytes before its socket's id.
+            if let Some(id) = body.get(4..).and_then(<[u8]>::first_chunk)
+                && leaves_guest(family, id)
+            {
+                self.found.push((family, *id));
+            }
+            rest = rest.get(length.max(HEADER).next_multiple_of(4)..).unwrap_or_default();
         }
         Ok(true)
     }
 }
 
 fn leaves_guest(family: u8, id: &SocketId) -> bool {
-    let near: [u8; 16] = std::array::from_fn(|index| id[4 + index]);
-    let far: [u8; 16] = std::array::from_fn(|index| id[20 + index]);
+    let source: [u8; 16] = std::array::from_fn(|index| id[4 + index]);
+    let destination: [u8; 16] = std::array::from_fn(|index| id[20 + index]);
     let loopback = match family {
-        INET => far[0] == 127,
-        _ => Ipv6Addr::from(far).to_canonical().is_loopback(),
+        INET => destination[0] == 127,
+        _ => Ipv6Addr::from(destination).to_canonical().is_loopback(),
     };
-    !loopback && near != far
+    !loopback && source != destination
 }
 
 #[cfg(test)]

@@ -23,8 +23,8 @@ pub struct Network {
 
 impl Network {
     pub fn start() -> io::Result<Self> {
-        let (family, kind) = (AddressFamily::INET, SocketType::DGRAM);
-        let socket = rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?;
+        let flags = SocketFlags::CLOEXEC;
+        let socket = rustix::net::socket_with(AddressFamily::INET, SocketType::DGRAM, flags, None)?;
         Interface { socket: &socket, name: "lo" }.set_up(true).cannot("bring loopback up")?;
         // The link carries IPv4 only. A kernel without IPv6, or a machine without a NIC, has no such file.
         _ = std::fs::write("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", "1");
@@ -38,8 +38,11 @@ impl Network {
 
     /// The connections that a restore would leave without their far end.
     pub fn outside_connections(&self) -> Option<Connections> {
+        if !self.up {
+            return None;
+        }
         // If they cannot be listed, the gateway still resets each one when it next sends.
-        self.up.then(Connections::list)?.cannot("list TCP connections").map_err(warn).ok()
+        Connections::list().cannot("list TCP connections").map_err(warn).ok()
     }
 
     pub fn set(&mut self, up: bool) -> io::Result<()> {

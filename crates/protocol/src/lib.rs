@@ -5,6 +5,7 @@
 
 pub mod control;
 pub mod files;
+pub mod framing;
 #[cfg(target_os = "linux")]
 pub mod ipc;
 pub mod jobs;

@@ -63,12 +63,20 @@ struct Stream {
     /// Bytes consumed that the peer has not been credited for.
     owed: usize,
     credit: usize,
-    peer: Peer,
+    /// The peer has said that no more data will follow.
+    peer_finished: bool,
+    peer_closed: bool,
 }
 
 impl Stream {
     fn new() -> Self {
-        Self { inbox: VecDeque::new(), owed: 0, credit: WINDOW, peer: Peer::Open }
+        Self {
+            inbox: VecDeque::new(),
+            owed: 0,
+            credit: WINDOW,
+            peer_finished: false,
+            peer_closed: false,
+        }
     }
 }
 
@@ -86,8 +94,15 @@ pub struct Mux {
 
 impl Mux {
     pub fn new(side: Side) -> Self {
-        let (input, output) = (Vec::new(), Vec::new());
-        Self { side, streams: BTreeMap::new(), next_id: 0, input, parsed: 0, output, held: None }
+        Self {
+            side,
+            streams: BTreeMap::new(),
+            next_id: 0,
+            input: Vec::new(),
+            parsed: 0,
+            output: Vec::new(),
+            held: None,
+        }
     }
 
     /// Takes bytes from the channel. Drain [`Self::next_notice`] afterwards.
@@ -154,14 +169,18 @@ impl Mux {
 
     /// How many bytes [`Self::send`] takes now.
     pub fn room(&self, id: StreamId) -> usize {
-        let stream = self.streams.get(&id).filter(|_| self.backlog() < BUSY_BACKLOG);
-        stream.map_or(0, |stream| stream.credit.min(CHUNK))
+        match self.streams.get(&id) {
+            Some(stream) if self.backlog() < BUSY_BACKLOG => stream.credit.min(CHUNK),
+            _ => 0,
+        }
     }
 
     /// Sends as much of `bytes` as there is room for, and returns how much that was.
     pub fn send(&mut self, id: StreamId, bytes: &[u8]) -> usize {
         let count = bytes.len().min(self.room(id));
-        if let Some(stream) = self.streams.get_mut(&id).filter(|_| count > 0) {
+        if count > 0
+            && let Some(stream) = self.streams.get_mut(&id)
+        {
             stream.credit -= count;
             self.queue(&Frame::Data(id, &bytes[..count]));
         }
@@ -184,7 +203,16 @@ impl Mux {
     }
 
     pub fn peer(&self, id: StreamId) -> Peer {
-        self.streams.get(&id).map_or(Peer::Closed, |stream| stream.peer)
+        match self.streams.get(&id) {
+            None | Some(Stream { peer_closed: true, .. }) => Peer::Closed,
+            Some(Stream { peer_finished: true, .. }) => Peer::Finished,
+            Some(_) => Peer::Open,
+        }
+    }
+
+    /// Whether the peer ended its data in order, even if it has closed the stream since.
+    pub fn has_finished(&self, id: StreamId) -> bool {
+        self.streams.get(&id).is_some_and(|stream| stream.peer_finished)
     }
 
     /// Whether all that the peer will ever send has been consumed.
@@ -197,7 +225,7 @@ impl Mux {
     }
 
     pub fn close(&mut self, id: StreamId) {
-        if self.streams.remove(&id).is_some_and(|stream| stream.peer != Peer::Closed) {
+        if self.streams.remove(&id).is_some_and(|stream| !stream.peer_closed) {
             self.queue(&Frame::Close(id));
         }
     }
@@ -239,13 +267,13 @@ fn apply(
             }
         }
         Frame::Finish(id) => {
-            if let Some(stream) = streams.get_mut(&id).filter(|s| s.peer == Peer::Open) {
-                stream.peer = Peer::Finished;
+            if let Some(stream) = streams.get_mut(&id) {
+                stream.peer_finished = true;
             }
         }
         Frame::Close(id) => {
             if let Some(stream) = streams.get_mut(&id) {
-                stream.peer = Peer::Closed;
+                stream.peer_closed = true;
             }
         }
     }

@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
+use ramet_protocol::framing::Framing;
 use ramet_protocol::mux::Mux;
 use ramet_protocol::poll::{Interest, Poll, Ready};
 use ramet_protocol::service::Outcome;
@@ -14,7 +15,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 use super::stream::Stream;
 
 /// A listener whose queue is full neither accepts nor refuses.
-const CONNECT_LIMIT: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub enum Tcp {
     Connecting { address: SocketAddr, socket: Option<OwnedFd>, deadline: Instant },
@@ -23,7 +24,7 @@ pub enum Tcp {
 
 impl Tcp {
     pub fn new(port: u16) -> Self {
-        let deadline = Instant::now() + CONNECT_LIMIT;
+        let deadline = Instant::now() + CONNECT_TIMEOUT;
         Self::Connecting { address: (Ipv4Addr::LOCALHOST, port).into(), socket: None, deadline }
     }
 
@@ -45,10 +46,11 @@ impl Tcp {
             Self::Joined(splice) => return !stream.is_flushed() || splice.pump(mux, ready),
             Self::Connecting { address, socket, deadline } => (address, socket, *deadline),
         };
-        match connect(*address, socket) {
-            Ok(connected) => {
+        let join = |socket| Splice::tcp(socket, stream.id, Framing::Raw);
+        match connect(*address, socket).and_then(join) {
+            Ok(splice) => {
                 stream.say::<Outcome>(&Ok(()));
-                *self = Self::Joined(Splice::new(connected, stream.id));
+                *self = Self::Joined(splice);
             }
             Err(Errno::INPROGRESS | Errno::ALREADY) if Instant::now() < deadline => {}
             // Servers that bind "localhost" may have taken only its IPv6 address.
@@ -57,8 +59,9 @@ impl Tcp {
                 *socket = None;
             }
             Err(error) => {
-                let late = matches!(error, Errno::INPROGRESS | Errno::ALREADY);
-                let (port, error) = (address.port(), if late { Errno::TIMEDOUT } else { error });
+                let is_late = matches!(error, Errno::INPROGRESS | Errno::ALREADY);
+                let error = if is_late { Errno::TIMEDOUT } else { error };
+                let port = address.port();
                 stream
                     .say::<Outcome>(&Err(format!("cannot reach the guest's port {port}: {error}")));
                 return false;
