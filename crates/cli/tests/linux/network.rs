@@ -122,6 +122,29 @@ fn a_connection_that_was_open_at_capture_ends_in_the_clone_and_at_a_rewind() {
 }
 
 #[test]
+fn datagrams_sent_to_a_paused_vm_do_not_reach_it_after_a_rewind() {
+    let home = Home::linux();
+    let server = UdpSocket::bind("127.0.0.1:0").unwrap();
+    let port = server.local_addr().unwrap().port();
+    let vm = clone_with("--allow 127.0.0.1");
+    home.sh(&format!("exec -d {vm}"), &format!("tftp -g -l /dev/null -r file 10.0.2.2 {port}"));
+    let (_, guest) = server.recv_from(&mut [0]).unwrap();
+    home.ok(&format!("pause {vm}"));
+    // More than the guest has buffers for, so that some wait on the link.
+    for _ in 0..5000 {
+        server.send_to(&[7; 1000], guest).unwrap();
+        std::thread::yield_now();
+    }
+
+    home.ok(&format!("restore {vm} {}", warm()));
+    assert_eq!(vm.inspect()["restore"]["rewound"], true);
+    // The greeting comes behind whatever was waiting.
+    assert_eq!(vm.sh(&dial(greeter())), "hello");
+    let delivered_and_unwanted = "awk '/^Udp: [0-9]/ { print $2, $3 }' /proc/net/snmp";
+    assert_eq!(vm.sh(delivered_and_unwanted), "0 0");
+}
+
+#[test]
 fn a_published_port_needs_no_network_and_lasts_as_long_as_its_vm() {
     let (home, source) = (Home::linux(), warm_clone());
     home.sh(&format!("exec -d {source}"), "nc -ll -p 7 -e cat");
@@ -181,22 +204,23 @@ fn many_clones_at_once_each_have_a_network() {
 /// Inside the emulated host, Ramet joins a VM to its network as it does on hardware: with no tunnel.
 #[test]
 fn a_network_and_a_port_work_beside_their_vm() {
-    let home = Home::linux();
+    let home = Home::emulated();
+    let snapshot = match Home::linux().is_emulated() {
+        true => warm().to_owned(),
+        false => home.start_one("boot network-base builtin --memory 256M").save(),
+    };
     let script = format!(
         "export RAMET_HOME=/store; nc -l -p 7001 -e echo out &
-         ramet clone {} --name beside --allow 127.0.0.1:7001 -p 7002:7 >/dev/null
+         ramet clone {snapshot} --name beside --allow 127.0.0.1:7001 -p 7002:7 >/dev/null
          ramet exec beside -- sh -c 'nc 10.0.2.2 7001; nc 10.0.2.2 7002 2>/dev/null'
          ramet exec -d beside -- nc -l -p 7 -e echo in >/dev/null
          until nc 127.0.0.1 7002 | grep in; do usleep 50000; done
-         ramet logs beside | grep -o 'denied TCP to [0-9.:]*[0-9]'; ramet rm -f beside >/dev/null",
-        warm()
+         ramet logs beside | grep -o 'denied TCP to [0-9.:]*[0-9]'; ramet rm -f beside >/dev/null"
     );
-    if home.is_emulated() {
-        assert_eq!(
-            home.sh("host exec --timeout 600s", &script),
-            "out\nin\ndenied TCP to 127.0.0.1:7002"
-        );
-    }
+    assert_eq!(
+        home.sh("host exec --timeout 600s", &script),
+        "out\nin\ndenied TCP to 127.0.0.1:7002"
+    );
 }
 
 /// Where a name server listens that gives every name this address.

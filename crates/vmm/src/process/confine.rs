@@ -82,8 +82,8 @@ mod tests {
     use std::fs::File;
     use std::os::unix::fs::{FileExt, PermissionsExt};
     use std::os::unix::net::{UnixListener, UnixStream};
-    use std::path::Path;
-    use std::process::{Command, Stdio};
+    use std::path::PathBuf;
+    use std::process::{Child, Command, Stdio};
 
     use rustix::mm::{MapFlags, ProtFlags};
     use rustix::net::{AddressFamily, SocketType};
@@ -95,24 +95,76 @@ mod tests {
     const ROLES: [Role; 4] =
         [Role::Main { status: STATUS }, Role::Vcpu, Role::Pager, Role::Network];
     const FOLDER: &str = "RAMET_TEST_CONFINED_IN";
-    const ROLE: &str = "RAMET_TEST_CONFINED_AS";
+    const ROUND: &str = "RAMET_TEST_CONFINED_ROUND";
+    const PASSED: i32 = 42;
 
-    /// Runs itself again for each role, since confinement is for good. All that it tries is the
-    /// test's own.
-    #[test]
-    fn a_confined_thread_reaches_no_file_socket_or_process() {
-        if let (Some(folder), Ok(role)) = (std::env::var_os(FOLDER), std::env::var(ROLE)) {
-            try_everything(folder.as_ref(), ROLES[role.parse::<usize>().unwrap()]);
-            std::process::exit(42);
+    /// Runs the calling test again in a process of its own, since confinement is for good. There,
+    /// this calls `confined` with a folder that holds a file and a socket of the test's own.
+    fn in_own_process(test: &str, round: usize, confined: impl FnOnce(&Targets, usize)) {
+        if let (Some(folder), Ok(round)) = (std::env::var_os(FOLDER), std::env::var(ROUND)) {
+            confined(&Targets::new(folder.into()), round.parse().unwrap());
+            std::process::exit(PASSED);
         }
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("file"), "secret").unwrap();
         let _listener = UnixListener::bind(folder.path().join("socket")).unwrap();
-        for (index, role) in ROLES.iter().enumerate() {
-            let mut child = Command::new(std::env::current_exe().unwrap());
-            child.args(["a_confined_thread", "--nocapture"]).env(FOLDER, folder.path());
-            let status = child.env(ROLE, index.to_string()).status().unwrap();
-            assert_eq!(status.code(), Some(42), "{role:?}");
+        let mut child = Command::new(std::env::current_exe().unwrap());
+        child.args([test, "--nocapture"]).env(FOLDER, folder.path()).env(ROUND, round.to_string());
+        let output = child.output().unwrap();
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(output.status.code(), Some(PASSED), "round {round}: {said}");
+    }
+
+    /// What a confined thread tries to reach.
+    struct Targets {
+        folder: PathBuf,
+        held: File,
+        /// A process has one tracer, so each try gets its own. They end with their input.
+        processes: [Child; 2],
+    }
+
+    impl Targets {
+        /// Checks that each can be reached before any confinement.
+        fn new(folder: PathBuf) -> Self {
+            let held = File::open(folder.join("file")).unwrap();
+            let cat = |()| Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
+            let targets = Self { folder, held, processes: [(); 2].map(cat) };
+            assert_eq!(targets.try_with(&targets.processes[0]), [true; 7]);
+            targets
+        }
+
+        fn reachable(&self) -> [bool; 7] {
+            self.try_with(&self.processes[1])
+        }
+
+        fn try_with(&self, process: &Child) -> [bool; 7] {
+            let pid = Pid::from_child(process);
+            [
+                std::fs::read(self.folder.join("file")).is_ok(),
+                std::fs::write(self.folder.join("new"), "").is_ok(),
+                // SAFETY: seizing a process touches none of our memory.
+                unsafe { libc::ptrace(libc::PTRACE_SEIZE, pid.as_raw_pid(), 0usize, 0usize) == 0 },
+                self.held.set_permissions(PermissionsExt::from_mode(0o600)).is_ok(),
+                UnixStream::connect(self.folder.join("socket")).is_ok(),
+                rustix::process::test_kill_process(pid).is_ok(),
+                rustix::io::ioctl_fionread(&self.held).is_ok(),
+            ]
+        }
+    }
+
+    #[test]
+    fn landlock_alone_keeps_files_and_processes_out_of_reach() {
+        in_own_process("landlock_alone", 0, |targets, _| {
+            let has_landlock = drop_rights(&targets.held).unwrap();
+            assert!(has_landlock, "this test needs landlock in the kernel's lsm= list");
+            assert_eq!(targets.reachable()[..3], [false; 3]);
+        });
+    }
+
+    #[test]
+    fn seccomp_alone_keeps_every_file_socket_and_process_out_of_reach() {
+        for round in 0..ROLES.len() {
+            in_own_process("seccomp_alone", round, |targets, round| try_as(ROLES[round], targets));
         }
     }
 
@@ -123,33 +175,10 @@ mod tests {
             .map(drop)
     }
 
-    fn try_everything(folder: &Path, role: Role) {
-        // A process has one tracer, so each round gets its own. They end with their input.
-        let others = [(); 3].map(|()| Command::new("cat").stdin(Stdio::piped()).spawn().unwrap());
-        let file = folder.join("file");
-        let held = File::open(&file).unwrap();
-        let attempts = |round: usize| {
-            let other = Pid::from_child(&others[round]);
-            [
-                std::fs::read(&file).is_ok(),
-                std::fs::write(folder.join("new"), "").is_ok(),
-                // SAFETY: seizing a process touches none of our memory.
-                unsafe {
-                    libc::ptrace(libc::PTRACE_SEIZE, other.as_raw_pid(), 0usize, 0usize) == 0
-                },
-                held.set_permissions(PermissionsExt::from_mode(0o600)).is_ok(),
-                UnixStream::connect(folder.join("socket")).is_ok(),
-                rustix::process::test_kill_process(other).is_ok(),
-                rustix::io::ioctl_fionread(&held).is_ok(),
-            ]
-        };
-        assert_eq!(attempts(0), [true; 7]);
-        if drop_rights(&held).unwrap() {
-            assert_eq!(attempts(1)[..3], [false; 3], "Landlock holds by itself");
-        }
+    fn try_as(role: Role, targets: &Targets) {
         let (near, _far) = UnixStream::pair().unwrap();
         seccomp::filter_thread(role).unwrap();
-        assert_eq!(attempts(2), [false; 7]);
+        assert_eq!(targets.reachable(), [false; 7]);
         assert_eq!(maps(ProtFlags::EXEC), Err(rustix::io::Errno::PERM));
         assert_eq!(maps(ProtFlags::WRITE), Ok(()));
         let socket =
@@ -161,7 +190,7 @@ mod tests {
         assert_eq!(status != other, matches!(role, Role::Main { .. }), "{status:?}");
         let sends = rustix::net::send(&near, b"x", rustix::net::SendFlags::empty()).is_ok();
         assert_eq!(sends, matches!(role, Role::Main { .. } | Role::Network));
-        assert!(held.read_at(&mut [0; 9], 0).unwrap() == 6, "what it holds still works");
-        std::mem::forget((others, held, near, _far));
+        assert!(targets.held.read_at(&mut [0; 9], 0).unwrap() == 6, "what it holds still works");
+        std::mem::forget((near, _far));
     }
 }
