@@ -90,6 +90,7 @@ mod tests {
     use rustix::process::Pid;
 
     use super::*;
+    use crate::process::refused_calls;
 
     const STATUS: RawFd = 1000;
     const ROLES: [Role; 4] =
@@ -100,7 +101,8 @@ mod tests {
 
     /// Runs the calling test again in a process of its own, since confinement is for good. There,
     /// this calls `confined` with a folder that holds a file and a socket of the test's own.
-    fn in_own_process(test: &str, round: usize, confined: impl FnOnce(&Targets, usize)) {
+    /// Returns what that process wrote to stderr.
+    fn in_own_process(test: &str, round: usize, confined: impl FnOnce(&Targets, usize)) -> String {
         if let (Some(folder), Ok(round)) = (std::env::var_os(FOLDER), std::env::var(ROUND)) {
             confined(&Targets::new(folder.into()), round.parse().unwrap());
             std::process::exit(PASSED);
@@ -113,6 +115,7 @@ mod tests {
         let output = child.output().unwrap();
         let said = String::from_utf8_lossy(&output.stderr);
         assert_eq!(output.status.code(), Some(PASSED), "round {round}: {said}");
+        said.into()
     }
 
     /// What a confined thread tries to reach.
@@ -166,6 +169,22 @@ mod tests {
         for round in 0..ROLES.len() {
             in_own_process("seccomp_alone", round, |targets, round| try_as(ROLES[round], targets));
         }
+    }
+
+    #[test]
+    fn a_refused_call_fails_with_eperm_and_is_logged_a_bounded_number_of_times() {
+        let log = in_own_process("a_refused_call", 0, |targets, _| {
+            seccomp::filter_thread(Role::Vcpu).unwrap();
+            assert_eq!(rustix::io::ioctl_fionread(&targets.held), Err(rustix::io::Errno::PERM));
+            for _ in 0..100 {
+                let error = File::open(targets.folder.join("file")).unwrap_err();
+                assert_eq!(error.raw_os_error(), Some(libc::EPERM));
+            }
+        });
+        let lines: Vec<_> = log.lines().collect();
+        assert_eq!(lines[0], "seccomp: refused system call 16 (ioctl 0x541b)");
+        assert_eq!(lines[1], "seccomp: refused system call 257");
+        assert_eq!(lines.len() as u64, refused_calls::MAX_LINES);
     }
 
     fn maps(protection: ProtFlags) -> rustix::io::Result<()> {

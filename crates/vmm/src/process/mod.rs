@@ -1,6 +1,5 @@
 //! The process that runs one VM: its main thread serves the manager and moves bytes for devices.
 
-mod bpf;
 mod build;
 mod channel;
 mod confine;
@@ -8,6 +7,7 @@ mod console;
 mod control;
 mod disk_wait;
 mod mapped;
+mod refused_calls;
 mod seccomp;
 mod status;
 mod vm;

@@ -1,13 +1,22 @@
-//! The system calls that each kind of thread may make. Every other fails with EPERM.
+//! The system calls that each kind of thread may make. Every other fails with EPERM, and is logged.
 //!
 //! None that is allowed takes a path or reaches another process, and only the network makes sockets.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::RawFd;
 
 use libc::*;
+use linux_raw_sys::general::{PROCFS_IOCTL_MAGIC, pm_scan_arg};
+use linux_raw_sys::ioctl::{UFFDIO_COPY, UFFDIO_REGISTER, UFFDIO_WAKE, UFFDIO_ZEROPAGE};
+use ramet_hypervisor::kvm::ioctls::*;
+use rustix::ioctl::opcode;
+use seccompiler::{
+    BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,
+    SeccompFilter, SeccompRule, TargetArch,
+};
 
-use super::bpf::{ALLOW, Program, REFUSE, filter, if_argument, if_call};
+use super::refused_calls;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Role {
@@ -47,64 +56,121 @@ const NETWORK: &[i64] = &[
     SYS_rseq, SYS_set_robust_list, SYS_sched_getaffinity,
 ];
 
-/// An ioctl is known by its type and number.
-const IOCTL_NAME: i32 = 0xffff;
+const PAGEMAP_SCAN: u32 = opcode::read_write::<pm_scan_arg>(PROCFS_IOCTL_MAGIC, 16);
 
 #[rustfmt::skip]
-const MAIN_IOCTLS: &[i32] = &[
-    0xae81, 0xae82, 0xae83, 0xae84, 0xaea2, // registers
-    0xaea4, 0xaea5, 0xaea6, 0xaea7, 0xaecf, // the FPU, and KVM_SIGNAL_MSI
-    0xae88, 0xae89, 0xaee1, 0xaee2, // MSRs, and the TSC's offset
-    0xae8e, 0xae8f, 0xae98, 0xae99, 0xae9f, 0xaea0, 0xaea1, // the APIC, the run state and events
-    0xae7b, 0xae7c, 0xaead, // the clock
-    0xae46, 0xae42, 0xaec0, 0xaed5, // memory slots, their dirty log, and pre-faulting
-    0xaa00, 0x6610, // tracking writes, and PAGEMAP_SCAN
-];
-
-/// `KVM_RUN`, `KVM_GET_REGS` and `KVM_SIGNAL_MSI`.
-const VCPU_IOCTLS: &[i32] = &[0xae80, 0xae81, 0xaea5];
-
-/// Supplying pages, and waking those who wait for them.
-const PAGER_IOCTLS: &[i32] = &[0xaa02, 0xaa03, 0xaa04];
+fn main_ioctls() -> Vec<u64> {
+    vec![
+        KVM_SIGNAL_MSI(),
+        // Saving and restoring vCPUs.
+        KVM_GET_REGS(), KVM_SET_REGS(), KVM_GET_SREGS(), KVM_SET_SREGS(),
+        KVM_GET_DEBUGREGS(), KVM_SET_DEBUGREGS(), KVM_GET_XCRS(), KVM_SET_XCRS(),
+        KVM_GET_XSAVE(), KVM_GET_XSAVE2(), KVM_SET_XSAVE(), KVM_GET_MSRS(), KVM_SET_MSRS(),
+        KVM_GET_LAPIC(), KVM_SET_LAPIC(), KVM_GET_MP_STATE(), KVM_SET_MP_STATE(),
+        KVM_GET_VCPU_EVENTS(), KVM_SET_VCPU_EVENTS(),
+        // The TSC's offset, and the clock.
+        KVM_GET_DEVICE_ATTR(), KVM_SET_DEVICE_ATTR(),
+        KVM_GET_CLOCK(), KVM_SET_CLOCK(), KVM_KVMCLOCK_CTRL(),
+        // Memory slots, and finding the pages that have been written.
+        KVM_SET_USER_MEMORY_REGION(), KVM_PRE_FAULT_MEMORY(),
+        KVM_GET_DIRTY_LOG(), KVM_CLEAR_DIRTY_LOG(), UFFDIO_REGISTER.into(), PAGEMAP_SCAN.into(),
+    ]
+}
 
 pub fn filter_thread(role: Role) -> io::Result<()> {
-    seccompiler::apply_filter(&compile(role)).map_err(refused)
+    install(role, seccompiler::apply_filter)
 }
 
 pub fn filter_process(role: Role) -> io::Result<()> {
-    seccompiler::apply_filter_all_threads(&compile(role)).map_err(refused)
+    install(role, seccompiler::apply_filter_all_threads)
 }
 
-fn refused(error: seccompiler::Error) -> io::Error {
-    io::Error::other(format!("cannot confine a thread with seccomp: {error}"))
+fn install(
+    role: Role,
+    apply: fn(seccompiler::BpfProgramRef) -> seccompiler::Result<()>,
+) -> io::Result<()> {
+    refused_calls::log_to_stderr()?;
+    let program = allow_list(role).compile().map_err(seccompiler::Error::Backend);
+    program
+        .and_then(|program| apply(&program))
+        .map_err(|error| io::Error::other(format!("cannot confine a thread with seccomp: {error}")))
 }
 
-fn compile(role: Role) -> Program {
-    let only = |calls: &[i64], argument, mask, values: &[i32]| {
-        if_call(calls, &[if_argument(argument, mask, values, &[ALLOW]), vec![REFUSE]].concat())
-    };
-    let free = |groups: &[&[i64]]| if_call(&groups.concat(), &[ALLOW]);
-    let ioctls = |names| only(&[SYS_ioctl], 1, IOCTL_NAME, names);
-    let mut rules = match role {
-        Role::Main { status } => vec![
-            ioctls(MAIN_IOCTLS),
-            free(&[COMMON, DISK, WAITING, STREAMS, &[SYS_flock]]),
-            if_call(
-                &[SYS_close],
-                &[if_argument(0, !0, &[status], &[REFUSE]), vec![ALLOW]].concat(),
-            ),
-            only(&[SYS_fcntl], 1, !0, &[F_GETFD]),
-            only(&[SYS_tgkill], 0, !0, &[std::process::id().cast_signed()]),
-        ],
-        Role::Vcpu => vec![ioctls(VCPU_IOCTLS), free(&[COMMON, DISK])],
-        Role::Pager => vec![ioctls(PAGER_IOCTLS), free(&[COMMON, WAITING, &[SYS_sched_yield]])],
-        Role::Network => vec![
-            free(&[COMMON, WAITING, STREAMS, NETWORK]),
-            only(&[SYS_socket], 0, !0, &[AF_INET, AF_INET6]),
-            only(&[SYS_fcntl], 1, !0, &[F_GETFD, F_DUPFD_CLOEXEC]),
-            only(&[SYS_prctl], 0, !0, &[PR_SET_NAME]),
-        ],
-    };
-    rules.push(only(&[SYS_mmap, SYS_mprotect], 2, PROT_EXEC, &[0]));
-    filter(&rules.concat())
+fn allow_list(role: Role) -> AllowList {
+    let mut list = AllowList::default();
+    list.allow(COMMON);
+    for call in [SYS_mmap, SYS_mprotect] {
+        list.allow_if(call, 2, SeccompCmpOp::MaskedEq(argument(PROT_EXEC)), 0);
+    }
+    match role {
+        Role::Main { status } => {
+            list.allow(&[DISK, WAITING, STREAMS, &[SYS_flock]].concat());
+            list.allow_values(SYS_ioctl, 1, main_ioctls());
+            list.allow_if(SYS_close, 0, SeccompCmpOp::Ne, argument(status));
+            list.allow_values(SYS_fcntl, 1, [argument(F_GETFD)]);
+            list.allow_values(SYS_tgkill, 0, [std::process::id().into()]);
+        }
+        Role::Vcpu => {
+            list.allow(DISK);
+            list.allow_values(SYS_ioctl, 1, [KVM_RUN(), KVM_SIGNAL_MSI(), KVM_GET_REGS()]);
+        }
+        Role::Pager => {
+            list.allow(&[WAITING, &[SYS_sched_yield]].concat());
+            let requests = [UFFDIO_COPY, UFFDIO_ZEROPAGE, UFFDIO_WAKE];
+            list.allow_values(SYS_ioctl, 1, requests.map(u64::from));
+        }
+        Role::Network => {
+            list.allow(&[WAITING, STREAMS, NETWORK].concat());
+            list.allow_values(SYS_socket, 0, [AF_INET, AF_INET6].map(argument));
+            list.allow_values(SYS_fcntl, 1, [F_GETFD, F_DUPFD_CLOEXEC].map(argument));
+            list.allow_values(SYS_prctl, 0, [argument(PR_SET_NAME)]);
+        }
+    }
+    list
+}
+
+/// A C `int`, as a filter compares it.
+fn argument(value: c_int) -> u64 {
+    value.cast_unsigned().into()
+}
+
+/// For each call, the conditions of which one must hold. With none, the call is always allowed.
+#[derive(Default)]
+struct AllowList(BTreeMap<i64, Vec<Condition>>);
+
+struct Condition {
+    /// Which argument. The kernel takes each of those that are tested here as 32 bits.
+    index: u8,
+    comparison: SeccompCmpOp,
+    value: u64,
+}
+
+impl AllowList {
+    fn allow(&mut self, calls: &[i64]) {
+        self.0.extend(calls.iter().map(|&call| (call, Vec::new())));
+    }
+
+    fn allow_if(&mut self, call: i64, index: u8, comparison: SeccompCmpOp, value: u64) {
+        self.0.entry(call).or_default().push(Condition { index, comparison, value });
+    }
+
+    fn allow_values(&mut self, call: i64, index: u8, values: impl IntoIterator<Item = u64>) {
+        for value in values {
+            self.allow_if(call, index, SeccompCmpOp::Eq, value);
+        }
+    }
+
+    fn compile(self) -> Result<BpfProgram, BackendError> {
+        let rule = |Condition { index, comparison, value }| {
+            let condition =
+                SeccompCondition::new(index, SeccompCmpArgLen::Dword, comparison, value)?;
+            SeccompRule::new(vec![condition])
+        };
+        let mut rules = BTreeMap::new();
+        for (call, conditions) in self.0 {
+            rules.insert(call, conditions.into_iter().map(rule).collect::<Result<_, _>>()?);
+        }
+        SeccompFilter::new(rules, SeccompAction::Trap, SeccompAction::Allow, TargetArch::x86_64)?
+            .try_into()
+    }
 }
