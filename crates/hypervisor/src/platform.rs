@@ -32,7 +32,8 @@ impl Platform {
         }
         let mut missing = Vec::new();
         if self.address_bits < origin.address_bits {
-            let (needed, here) = (origin.address_bits, self.address_bits);
+            let needed = origin.address_bits;
+            let here = self.address_bits;
             missing.push(format!("{needed} physical address bits (this has {here})"));
         }
         for Feature { register, bits } in &origin.features {

@@ -292,7 +292,8 @@ mod tests {
     }
 
     fn pair() -> (Mux, Mux, StreamId) {
-        let (mut host, mut guest) = (Mux::new(Side::Host), Mux::new(Side::Guest));
+        let mut host = Mux::new(Side::Host);
+        let mut guest = Mux::new(Side::Guest);
         let id = host.open().unwrap();
         assert_eq!(carry(&mut host, &mut guest, usize::MAX), [Notice::Opened(id)]);
         (host, guest, id)
@@ -303,7 +304,8 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         let message: Vec<u8> = (0..3 * WINDOW).map(|_| random.u8(..)).collect();
         let (mut host, mut guest, id) = pair();
-        let (mut sent, mut received) = (0, Vec::new());
+        let mut sent = 0;
+        let mut received = Vec::new();
         while received.len() < message.len() {
             sent += host.send(id, &message[sent..message.len().min(sent + random.usize(..9000))]);
             carry(&mut host, &mut guest, random.usize(..9000));

@@ -28,7 +28,8 @@ fn dial(port: u16) -> String {
 
 /// The seccomp mode of each process that holds the other end of a connection on loopback.
 fn filters_at_far_end(stream: &TcpStream) -> String {
-    let (near, far) = (stream.local_addr().unwrap().port(), stream.peer_addr().unwrap().port());
+    let near = stream.local_addr().unwrap().port();
+    let far = stream.peer_addr().unwrap().port();
     let script = format!(
         r#"inode=$(awk '$2 ~ /:{far:04X}$/ && $3 ~ /:{near:04X}$/ {{ print $10 }}' /proc/net/tcp)
         for fds in $(find /proc/[0-9]*/fd -lname "socket:?$inode?" -printf '%h\n'); do
@@ -44,7 +45,9 @@ fn clone_with(flags: &str) -> Vm<'static> {
 
 #[test]
 fn a_guest_reaches_only_what_its_own_policy_allows() {
-    let (home, open, closed) = (Home::linux(), greeter(), greeter());
+    let home = Home::linux();
+    let open = greeter();
+    let closed = greeter();
     let vm = clone_with(&format!("--allow 127.0.0.1:{open}"));
     assert_eq!(vm.sh(&dial(open)), "hello");
     assert!(vm.sh(&dial(closed)).contains("refused"));
@@ -70,11 +73,13 @@ fn a_guest_reaches_only_what_its_own_policy_allows() {
 
 #[test]
 fn long_streams_and_datagrams_cross_unchanged() {
-    let ((listener, port), datagrams) = (listener(), UdpSocket::bind("127.0.0.1:0").unwrap());
+    let (listener, port) = listener();
+    let datagrams = UdpSocket::bind("127.0.0.1:0").unwrap();
     let mut data = vec![0; scaled(1 << 20, 100 << 20)];
     fastrand::Rng::with_seed(1).fill(&mut data);
     let server = std::thread::spawn(move || {
-        let (mut stream, mut back) = (listener.accept().unwrap().0, Vec::new());
+        let mut stream = listener.accept().unwrap().0;
+        let mut back = Vec::new();
         stream.write_all(&data).and_then(|()| stream.shutdown(Shutdown::Write)).unwrap();
         stream.read_to_end(&mut back).unwrap();
         back == data
@@ -98,7 +103,8 @@ fn long_streams_and_datagrams_cross_unchanged() {
 
 #[test]
 fn a_connection_that_was_open_at_capture_ends_in_the_clone_and_at_a_rewind() {
-    let (home, (listener, port)) = (Home::linux(), listener());
+    let home = Home::linux();
+    let (listener, port) = listener();
     let vm = clone_with("--allow 127.0.0.1");
     let hold = format!("(echo open; sleep 1000) | (nc 10.0.2.2 {port}; touch /ended)");
     let accept = || {
@@ -146,7 +152,8 @@ fn datagrams_sent_to_a_paused_vm_do_not_reach_it_after_a_rewind() {
 
 #[test]
 fn a_published_port_needs_no_network_and_lasts_as_long_as_its_vm() {
-    let (home, source) = (Home::linux(), warm_clone());
+    let home = Home::linux();
+    let source = warm_clone();
     home.sh(&format!("exec -d {source}"), "nc -ll -p 7 -e cat");
     eventually("the server listens", || source.sh("netstat -ltn").contains(":7 "));
     let vm = home.start_one(&format!("fork {source} -p 0:7"));
@@ -185,7 +192,9 @@ fn a_published_port_needs_no_network_and_lasts_as_long_as_its_vm() {
 
 #[test]
 fn many_clones_at_once_each_have_a_network() {
-    let (home, (listener, port), count) = (Home::linux(), listener(), scaled(3, 64));
+    let home = Home::linux();
+    let (listener, port) = listener();
+    let count = scaled(3, 64);
     let clones = home.start(&format!("clone {} -n {count} --allow 127.0.0.1:{port}", warm()));
     let call = format!("nc 10.0.2.2 {port} -e sh -c 'hostname; read word; echo $word $HOSTNAME'");
     let streams: Vec<_> = clones

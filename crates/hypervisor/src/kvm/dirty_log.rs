@@ -32,7 +32,8 @@ pub fn read(vm: &VmFd, slots: &[Piece]) -> Result<Vec<u64>> {
     for (slot, Piece { span, .. }) in (0..).zip(slots) {
         let size = bytes_in(span.pages.end - span.pages.start);
         let words = vm.get_dirty_log(slot, size).map_err(refused("read the dirty log"))?;
-        for (first, mut word) in (0..).map(|index| span.pages.start + index * BITS).zip(words) {
+        for (index, mut word) in (0..).zip(words) {
+            let first = span.pages.start + index * BITS;
             while word != 0 {
                 written.push(first + u64::from(word.trailing_zeros()));
                 word &= word - 1;

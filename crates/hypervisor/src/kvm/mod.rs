@@ -127,7 +127,8 @@ impl Hypervisor for Kvm {
             },
         };
         vcpus.iter().try_for_each(|vcpu| msr::set_tsc_rate(&vcpu.fd, model.tsc_khz))?;
-        let (two_level_paging, logging) = (self.two_level_paging, AtomicBool::new(false));
+        let two_level_paging = self.two_level_paging;
+        let logging = AtomicBool::new(false);
         Ok((KvmVm { fd, ram, slots, registration, model, two_level_paging, logging }, vcpus))
     }
 }
@@ -158,7 +159,9 @@ impl Vm for KvmVm {
         let clock = self.fd.get_clock().map_err(refused("read the clock"))?.clock;
         to.put(&self.model);
         to.put(&Saved { vcpus: states, tsc, clock });
-        vcpus.iter().for_each(|vcpu| vcpu.report_pause());
+        for vcpu in vcpus {
+            vcpu.report_pause();
+        }
         Ok(())
     }
 
@@ -203,10 +206,10 @@ impl Vm for KvmVm {
     }
 
     fn forget_written(&self, pages: &PageSet) -> Result<()> {
-        match self.logging.load(Ordering::Relaxed) && !pages.is_empty() {
-            true => dirty_log::clear(&self.fd, &self.slots, pages),
-            false => Ok(()),
+        if !self.logging.load(Ordering::Relaxed) || pages.is_empty() {
+            return Ok(());
         }
+        dirty_log::clear(&self.fd, &self.slots, pages)
     }
 
     fn registration(&self) -> Report {

@@ -26,7 +26,8 @@ impl Mapper for Strict {
     fn register(&self, piece: &Piece) -> Result<()> {
         // The call takes time, in which other vCPUs go on.
         thread::yield_now();
-        let (mut record, address) = (self.0.lock().unwrap(), piece.span.address);
+        let mut record = self.0.lock().unwrap();
+        let address = piece.span.address;
         assert!(!record.attempts.contains(&address), "{address:#x} was tried twice");
         record.attempts.push(address);
         if record.refused == Some(address) {
@@ -69,7 +70,8 @@ fn fault_at(
     registry: &Arc<Registry<Strict>>,
     record: &Arc<Mutex<Record>>,
 ) -> thread::JoinHandle<Result<()>> {
-    let (registry, record) = (registry.clone(), record.clone());
+    let registry = registry.clone();
+    let record = record.clone();
     thread::spawn(move || {
         registry.fault(address)?;
         let registered = record.lock().unwrap().registered.contains(&(address / CHUNK * CHUNK));

@@ -5,7 +5,7 @@ use std::ops::Range;
 use ramet_memory::{Layout, Span};
 use ramet_snapshot::PAGE;
 
-use super::{Options, Registration};
+use super::options::{Options, Registration};
 
 /// Boot structures and a small kernel lie below this, and every guest touches them at once.
 pub const LOW_PREFIX: u64 = 2 << 20;

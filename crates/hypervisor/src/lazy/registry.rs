@@ -10,7 +10,8 @@ use std::time::Instant;
 #[cfg(test)]
 use shuttle::sync::{Mutex, MutexGuard};
 
-use super::{Piece, Report};
+use super::plan::Piece;
+use super::report::Report;
 use crate::{Error, Result};
 
 /// How much is registered for one fault.
@@ -31,7 +32,7 @@ pub struct Registry<M: Mapper> {
     /// In order of address. An eager piece is one chunk, whatever its size.
     chunks: Vec<Chunk>,
     /// How many faults on a registered chunk can be put down to races.
-    patience: u32,
+    max_late_faults: u32,
     report: Mutex<Report>,
     failure: Mutex<Option<String>>,
 }
@@ -55,7 +56,7 @@ impl<M: Mapper> Registry<M> {
             mapper,
             chunks: plan.iter().flat_map(cut).map(chunk).collect(),
             // A vCPU that lost the race faults once. The rest is slack.
-            patience: 4 * u32::from(vcpus),
+            max_late_faults: 4 * u32::from(vcpus),
             report: Mutex::new(Report::of(plan)),
             failure: Mutex::new(None),
         };
@@ -73,7 +74,10 @@ impl<M: Mapper> Registry<M> {
 
     /// A vCPU asks this before each entry to the guest.
     pub fn check(&self) -> Result<()> {
-        lock(&self.failure).clone().map_or(Ok(()), |why| Err(Error::Registration(why)))
+        match &*lock(&self.failure) {
+            Some(why) => Err(Error::Registration(why.clone())),
+            None => Ok(()),
+        }
     }
 
     /// Whether `address` is RAM, registered or not. A write to read-only RAM is an error.
@@ -84,12 +88,12 @@ impl<M: Mapper> Registry<M> {
         }
     }
 
-    /// Handles the hypervisor's word that RAM at `address` is not registered. After `Ok` it is, and
+    /// Handles the hypervisor's report that RAM at `address` is not registered. After `Ok` it is, and
     /// the access is to be retried. Anything but RAM is left alone.
     pub fn fault(&self, address: u64) -> Result<()> {
         let Some(chunk) = self.chunk_at(address) else { return Ok(()) };
         match &mut *lock(&chunk.state) {
-            State::Registered { late_faults } if *late_faults == self.patience => {
+            State::Registered { late_faults } if *late_faults == self.max_late_faults => {
                 Err(self.fail(format!("the guest keeps faulting at {address:#x} all the same")))
             }
             State::Registered { late_faults } => {
@@ -174,7 +178,9 @@ impl<M: Mapper> Registry<M> {
 impl<M: Mapper> Drop for Registry<M> {
     fn drop(&mut self) {
         // The mapper is dropped next, and destroying its VM removes whatever was refused here.
-        self.chunks.iter().for_each(|chunk| _ = self.unregister(chunk));
+        for chunk in &self.chunks {
+            _ = self.unregister(chunk);
+        }
     }
 }
 

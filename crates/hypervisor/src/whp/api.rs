@@ -1,4 +1,4 @@
-//! The seam: every `WHv*` function that the back end calls, with its C signature.
+//! Every `WHv*` function that the back end calls, with its C signature.
 //!
 //! All logic is above this, down to pointers, sizes and callbacks, so it runs on any host against
 //! another implementation of [`Api`].
@@ -9,7 +9,7 @@ use std::ffi::c_void;
 use windows_sys::Win32::System::Hypervisor::*;
 use windows_sys::core::HRESULT;
 
-macro_rules! seam {
+macro_rules! declare_api {
     ($(fn $name:ident($($argument:ident: $type:ty),* $(,)?);)*) => {
         /// The Windows Hypervisor Platform and its instruction emulator.
         #[expect(non_snake_case, reason = "the names are Microsoft's")]
@@ -39,7 +39,7 @@ pub struct System;
 
 type Partition = WHV_PARTITION_HANDLE;
 
-seam! {
+declare_api! {
     fn WHvGetCapability(code: i32, buffer: *mut c_void, size: u32, written: *mut u32);
     fn WHvCreatePartition(partition: *mut Partition);
     fn WHvSetPartitionProperty(partition: Partition, code: i32, buffer: *const c_void, size: u32);

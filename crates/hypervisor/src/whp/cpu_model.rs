@@ -7,7 +7,9 @@ use windows_sys::Win32::Foundation::WHV_E_UNKNOWN_CAPABILITY;
 use windows_sys::Win32::System::Hypervisor::*;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{Api, Partition, check, narrow};
+use super::api::Api;
+use super::call::{check, narrow};
+use super::partition::Partition;
 use crate::{Error, Feature, Platform, Result};
 
 /// Newer than windows-sys' metadata, and than some of the Windows versions that will do.
@@ -115,7 +117,8 @@ impl CpuModel {
 fn capability<T: FromBytes + IntoBytes>(api: &dyn Api, code: i32) -> Result<Option<T>> {
     // Even a 32-bit capability wants a buffer of 64 bits, and the banks want their count set.
     let count = if code == WHvCapabilityCodeProcessorFeaturesBanks { TWO_BANKS } else { 0 };
-    let (mut buffer, mut written) = ([count, 0, 0], 0);
+    let mut buffer = [count, 0, 0];
+    let mut written = 0;
     let size = narrow(size_of::<T>().clamp(8, size_of_val(&buffer)));
     // SAFETY: the buffer has at least `size` bytes.
     match unsafe { api.WHvGetCapability(code, buffer.as_mut_ptr().cast(), size, &mut written) } {

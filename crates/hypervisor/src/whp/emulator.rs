@@ -11,8 +11,9 @@ use windows_sys::Win32::Foundation::{E_FAIL, S_OK};
 use windows_sys::Win32::System::Hypervisor::*;
 use windows_sys::core::HRESULT;
 
+use super::api::Api;
+use super::call::{check, narrow};
 use super::partition::{Partition, Value};
-use super::{Api, check, narrow};
 use crate::lazy::Registry;
 use crate::{Address, Bus, Error, Result};
 
@@ -73,7 +74,8 @@ impl Emulator {
         instruction: Instruction,
     ) -> Result<()> {
         let context = Context { registry, vp, bus, error: Cell::new(None) };
-        let (pointer, mut status) = ((&raw const context).cast(), WHV_EMULATOR_STATUS::default());
+        let pointer = (&raw const context).cast();
+        let mut status = WHV_EMULATOR_STATUS::default();
         let Self { api, handle } = self;
         // SAFETY: `context` outlives the call, and is what the callbacks take their pointer for.
         let result = unsafe {
@@ -86,7 +88,9 @@ impl Emulator {
                 }
             }
         };
-        context.error.take().map_or(Ok(()), Err)?;
+        if let Some(error) = context.error.take() {
+            return Err(error);
+        }
         check("emulate an instruction", result)?;
         // SAFETY: the union's fields are all integers.
         match unsafe { status.AsUINT32 } {
@@ -122,7 +126,8 @@ impl Context<'_> {
             self.device(Address::Memory(address), direction, data);
             return Ok(());
         }
-        let (ram, at) = (self.registry.mapper().ram.guest(), GuestAddress(address));
+        let ram = self.registry.mapper().ram.guest();
+        let at = GuestAddress(address);
         let done =
             if direction == WRITE { ram.write_slice(data, at) } else { ram.read_slice(data, at) };
         done.map_err(|error| Error::Guest(error.to_string()))

@@ -5,6 +5,7 @@
 #![expect(non_upper_case_globals, reason = "matches on Microsoft's constants")]
 
 mod api;
+mod call;
 mod cpu_model;
 mod emulator;
 mod partition;
@@ -16,28 +17,15 @@ use std::sync::Arc;
 use ramet_memory::Ram;
 use ramet_snapshot::Sections;
 use windows_sys::Win32::System::Hypervisor::*;
-use windows_sys::core::HRESULT;
 
 pub use self::api::Api;
+use self::call::narrow;
 use self::cpu_model::CpuModel;
 use self::partition::Partition;
 use self::state::Saved;
 pub use self::vcpu::WhpVcpu;
 use crate::lazy::{self, Origin, Registry, Report};
 use crate::{Error, Hypervisor, Msi, Platform, Result, Vm};
-
-/// Turns a call's result into one that says what WHP refused.
-fn check(action: &'static str, result: HRESULT) -> Result<()> {
-    if result >= 0 {
-        return Ok(());
-    }
-    Err(Error::Call { action, error: std::io::Error::other(format!("HRESULT {result:#010x}")) })
-}
-
-/// A buffer's size or an array's length, as the API takes it.
-fn narrow(size: usize) -> u32 {
-    size.try_into().expect("buffers are bounded by the size of a state file")
-}
 
 pub struct Whp {
     api: Arc<dyn Api>,
@@ -126,7 +114,8 @@ fn interrupt_control(Msi { address, data }: Msi) -> Result<WHV_INTERRUPT_CONTROL
     else {
         return Err(Error::Guest(format!("WHP has no interrupt delivery mode {kind}")));
     };
-    let (logical, level) = (address >> 2 & 1, data >> 15 & 1);
+    let logical = address >> 2 & 1;
+    let level = data >> 15 & 1;
     Ok(WHV_INTERRUPT_CONTROL {
         _bitfield: (kind | logical << 8 | level << 12).into(),
         Destination: address >> 12 & 0xff,

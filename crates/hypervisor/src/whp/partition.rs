@@ -10,7 +10,8 @@ use windows_sys::Win32::Foundation::{
 use windows_sys::Win32::System::Hypervisor::*;
 use zerocopy::{Immutable, IntoBytes};
 
-use super::{Api, check, narrow};
+use super::api::Api;
+use super::call::{check, narrow};
 use crate::Result;
 use crate::lazy::{Mapper, Piece};
 
@@ -38,7 +39,8 @@ impl Partition {
     }
 
     pub fn set_property<T: IntoBytes + Immutable>(&self, code: i32, value: &T) -> Result<()> {
-        let (value, size) = (value.as_bytes().as_ptr().cast(), narrow(size_of::<T>()));
+        let value = value.as_bytes().as_ptr().cast();
+        let size = narrow(size_of::<T>());
         // SAFETY: the call reads `size` bytes.
         let result = unsafe { self.api.WHvSetPartitionProperty(self.handle, code, value, size) };
         check("configure a partition", result)
@@ -71,7 +73,8 @@ impl Partition {
         #[repr(align(16))]
         struct Aligned(WHV_RUN_VP_EXIT_CONTEXT);
         let mut exit = Aligned(WHV_RUN_VP_EXIT_CONTEXT::default());
-        let (buffer, size) = ((&raw mut exit.0).cast(), narrow(size_of_val(&exit.0)));
+        let buffer = (&raw mut exit.0).cast();
+        let size = narrow(size_of_val(&exit.0));
         // SAFETY: the call writes at most `size` bytes. The guest reaches only `self.ram`.
         let result = unsafe { self.api.WHvRunVirtualProcessor(self.handle, vp, buffer, size) };
         check("run the guest", result).map(|()| exit.0)
@@ -93,7 +96,8 @@ impl Partition {
 
     pub fn registers(&self, vp: u32, names: &[WHV_REGISTER_NAME]) -> Result<Vec<Value>> {
         let mut values: Vec<Value> = vec![0; names.len()];
-        let (count, to) = (narrow(names.len()), values.as_mut_ptr().cast());
+        let count = narrow(names.len());
+        let to = values.as_mut_ptr().cast();
         // SAFETY: there is room for a value for each name.
         let result = unsafe {
             self.api.WHvGetVirtualProcessorRegisters(self.handle, vp, names.as_ptr(), count, to)
@@ -107,7 +111,8 @@ impl Partition {
         registers: impl IntoIterator<Item = (WHV_REGISTER_NAME, Value)>,
     ) -> Result<()> {
         let (names, values): (Vec<_>, Vec<Value>) = registers.into_iter().unzip();
-        let (count, from) = (narrow(names.len()), values.as_ptr().cast());
+        let count = narrow(names.len());
+        let from = values.as_ptr().cast();
         // SAFETY: there is a value for each name.
         let result = unsafe {
             self.api.WHvSetVirtualProcessorRegisters(self.handle, vp, names.as_ptr(), count, from)
@@ -117,7 +122,9 @@ impl Partition {
 
     pub fn state(&self, vp: u32, kind: WHV_VIRTUAL_PROCESSOR_STATE_TYPE) -> Result<Vec<u8>> {
         let read = |buffer: &mut Vec<u8>| {
-            let (to, size, mut needed) = (buffer.as_mut_ptr().cast(), narrow(buffer.len()), 0);
+            let to = buffer.as_mut_ptr().cast();
+            let size = narrow(buffer.len());
+            let mut needed = 0;
             // SAFETY: the call writes at most `size` bytes, and one count.
             let result = unsafe {
                 self.api.WHvGetVirtualProcessorState(self.handle, vp, kind, to, size, &mut needed)
@@ -134,7 +141,8 @@ impl Partition {
     }
 
     pub fn set_state(&self, vp: u32, kind: i32, state: &[u8]) -> Result<()> {
-        let (from, size) = (state.as_ptr().cast(), narrow(state.len()));
+        let from = state.as_ptr().cast();
+        let size = narrow(state.len());
         // SAFETY: the call reads `size` bytes.
         let result =
             unsafe { self.api.WHvSetVirtualProcessorState(self.handle, vp, kind, from, size) };
@@ -143,7 +151,8 @@ impl Partition {
 
     /// Walks the guest's page tables, and returns how that went and the address it came to.
     pub fn translate(&self, vp: u32, gva: u64, flags: i32) -> Result<(i32, u64)> {
-        let (mut outcome, mut gpa) = (WHV_TRANSLATE_GVA_RESULT::default(), 0);
+        let mut outcome = WHV_TRANSLATE_GVA_RESULT::default();
+        let mut gpa = 0;
         // SAFETY: the call writes one of each.
         let result = unsafe {
             self.api.WHvTranslateGva(self.handle, vp, gva, flags, &mut outcome, &mut gpa)
@@ -155,7 +164,8 @@ impl Partition {
     pub fn populate(&self, address: u64, access: WHV_MEMORY_ACCESS_TYPE) -> Result<()> {
         let range = WHV_MEMORY_RANGE_ENTRY { GuestAddress: address, SizeInBytes: 1 };
         let advice = WHV_ADVISE_GPA_RANGE_POPULATE { AccessType: access, ..Default::default() };
-        let (code, size) = (WHvAdviseGpaRangeCodePopulate, narrow(size_of_val(&advice)));
+        let code = WHvAdviseGpaRangeCodePopulate;
+        let size = narrow(size_of_val(&advice));
         let advice = (&raw const advice).cast();
         // SAFETY: the call reads one range, and `size` bytes of advice.
         let result =
@@ -168,7 +178,8 @@ impl Mapper for Partition {
     fn register(&self, piece: &Piece) -> Result<()> {
         let write = if piece.writable { WHvMapGpaRangeFlagWrite } else { WHvMapGpaRangeFlagNone };
         let flags = WHvMapGpaRangeFlagRead | WHvMapGpaRangeFlagExecute | write;
-        let (host, gpa) = (self.ram.host_address(&piece.span).cast(), piece.span.address);
+        let host = self.ram.host_address(&piece.span).cast();
+        let gpa = piece.span.address;
         // SAFETY: the range is in `self.ram`, which is not freed before the partition is gone.
         match unsafe { self.api.WHvMapGpaRange(self.handle, host, gpa, piece.bytes(), flags) } {
             busy @ STATUS_VID_PARTITION_ALREADY_EXISTS => check(
@@ -180,13 +191,16 @@ impl Mapper for Partition {
     }
 
     fn unregister(&self, piece: &Piece) -> Result<()> {
-        let (gpa, size) = (piece.span.address, piece.bytes());
+        let gpa = piece.span.address;
+        let size = piece.bytes();
         // SAFETY: the handle is ours.
         check("unregister memory", unsafe { self.api.WHvUnmapGpaRange(self.handle, gpa, size) })
     }
 
     fn interrupt_vcpus(&self) {
-        (0..self.processors).for_each(|vp| self.cancel(vp));
+        for vp in 0..self.processors {
+            self.cancel(vp);
+        }
     }
 }
 

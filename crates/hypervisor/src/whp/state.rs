@@ -76,7 +76,8 @@ impl Saved {
     pub fn take(partition: &Partition, count: u32, model: &CpuModel) -> Result<Self> {
         // With time stopped, no timer fires between one read and the next.
         partition.suspend_time()?;
-        let (early, late) = (early_registers(model), late_registers(model));
+        let early = early_registers(model);
+        let late = late_registers(model);
         let vcpus = (0..count).map(|vp| {
             Ok(VcpuState {
                 early: partition.registers(vp, &early)?,
@@ -90,7 +91,8 @@ impl Saved {
     }
 
     pub fn load(&self, partition: &Partition, count: u32, model: &CpuModel) -> Result<()> {
-        let (early, late) = (early_registers(model), late_registers(model));
+        let early = early_registers(model);
+        let late = late_registers(model);
         if self.vcpus.len() != count as usize {
             return Err(Error::State(format!("it has {} vCPUs, not {count}", self.vcpus.len())));
         }

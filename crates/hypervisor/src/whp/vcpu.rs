@@ -45,8 +45,10 @@ impl WhpVcpu {
         populated: Option<(u64, u32)>,
     ) -> Result<()> {
         // SAFETY: the union's fields are all integers.
-        let (info, address) = (unsafe { access.AccessInfo.AsUINT32 }, access.Gpa);
-        let (kind, unregistered) = ((info & 3).cast_signed(), info & 1 << 2 != 0);
+        let info = unsafe { access.AccessInfo.AsUINT32 };
+        let address = access.Gpa;
+        let kind = (info & 3).cast_signed();
+        let unregistered = info & 1 << 2 != 0;
         // What an address is comes from our own plan, so no fault in RAM ever reaches a device.
         if !self.registry.is_ram(address, kind == WHvMemoryAccessWrite)? {
             if kind == WHvMemoryAccessExecute {
@@ -74,12 +76,15 @@ impl WhpVcpu {
     ) -> Result<()> {
         // SAFETY: the union's fields are all integers.
         let info = unsafe { access.AccessInfo.AsUINT32 };
-        let (write, size, string) = (info & 1 != 0, (info >> 1 & 7) as usize, info & 1 << 4 != 0);
-        if string {
+        let write = info & 1 != 0;
+        let size = (info >> 1 & 7) as usize;
+        let is_string = info & 1 << 4 != 0;
+        if is_string {
             return self.emulate(bus, vp, Instruction::Port(access));
         }
         // The exit says all there is to a plain `in` or `out`, which saves the emulator's calls.
-        let (port, mut rax) = (Address::Port(access.PortNumber), access.Rax.to_le_bytes());
+        let port = Address::Port(access.PortNumber);
+        let mut rax = access.Rax.to_le_bytes();
         if write {
             bus.write(port, &rax[..size]);
         } else {
@@ -138,7 +143,8 @@ impl Vcpu for WhpVcpu {
                 return Ok(Exit::Kicked);
             }
             let exit = self.registry.mapper().run(self.index)?;
-            let (vp, populated) = (&exit.VpContext, self.populated.take());
+            let vp = &exit.VpContext;
+            let populated = self.populated.take();
             match exit.ExitReason {
                 WHvRunVpExitReasonMemoryAccess => {
                     // SAFETY: the reason says which field is set.
@@ -160,7 +166,8 @@ impl Vcpu for WhpVcpu {
 
     fn kicker(&self) -> Kicker {
         // A kicker that is kept around must not put off teardown.
-        let (registry, index) = (Arc::downgrade(&self.registry), self.index);
+        let registry = Arc::downgrade(&self.registry);
+        let index = self.index;
         let kicked = self.kicked.clone();
         Box::new(move || {
             kicked.store(true, SeqCst);

@@ -47,7 +47,8 @@ fn long_winded_resolver() -> SocketAddr {
             socket.send_to(&reply.build_bytes_vec().unwrap(), from).unwrap();
 
             let mut stream = listener.accept().unwrap().0;
-            let (query, text) = (read_framed(&stream), "t".repeat(250));
+            let query = read_framed(&stream);
+            let text = "t".repeat(250);
             let mut reply = Packet::parse(&query).unwrap().into_reply();
             let texts = vec![RData::TXT(TXT::new().with_string(&text).unwrap()); 40];
             for data in texts.into_iter().chain([RData::A(Ipv4Addr::new(1, 2, 3, 4).into())]) {
@@ -99,7 +100,8 @@ fn a_long_stream_crosses_both_ways_and_each_side_closes_on_its_own() {
     fastrand::Rng::with_seed(1).fill(&mut data);
     let mut guest = Guest::allowing(&[&format!("127.0.0.1:{port}")], vec![]);
     let handle = guest.connect(port).unwrap();
-    let (mut sent, mut echoed) = (0, Vec::new());
+    let mut sent = 0;
+    let mut echoed = Vec::new();
     guest.until(|sockets| {
         let socket = sockets.get_mut::<tcp::Socket>(handle);
         sent += socket.send_slice(&data[sent..]).unwrap_or(0);

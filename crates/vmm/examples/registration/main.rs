@@ -30,7 +30,8 @@ fn main() -> Result<()> {
     let hypervisor = rig::native()?;
     let (snapshot, work) = warm(&hypervisor, Layout::plain(mib << 20))?;
 
-    let (mut eager, mut lazy) = (Vec::new(), Vec::new());
+    let mut eager = Vec::new();
+    let mut lazy = Vec::new();
     for _ in 0..ROUNDS {
         eager.push(measure(&hypervisor, &snapshot, work, Registration::Eager)?);
         lazy.push(measure(&hypervisor, &snapshot, work, Registration::Lazy)?);

@@ -17,7 +17,7 @@ use ramet_snapshot::{Chain, Layer, LayerWriter, Placement, Sections};
 use ramet_vmm::machine::{Boot, Machine, Parts};
 use tempfile::NamedTempFile;
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// This host's own hypervisor.
 #[cfg(windows)]
@@ -53,13 +53,13 @@ pub struct Snapshot {
 }
 
 fn parts(ram: &Arc<Ram>, vcpus: u8, registration: lazy::Options) -> (Parts, Receiver<()>) {
-    let (ring, notifier) = mpsc::sync_channel(1);
+    let (sender, notifier) = mpsc::sync_channel(1);
     let parts = Parts {
         confine_vcpu: || Ok(()),
         ram: ram.clone(),
         vcpus,
         registration,
-        notifier: Arc::new(move || _ = ring.try_send(())),
+        notifier: Arc::new(move || _ = sender.try_send(())),
         #[cfg(target_os = "linux")]
         disk: None,
     };
@@ -76,8 +76,10 @@ pub fn boot<H: Hypervisor>(
     let kernel = tempfile::tempfile()?;
     (&kernel).write_all(ramet_probe::IMAGE)?;
     let boot = Boot { kernel: &kernel, initrd: None, cmdline: "" };
-    let (machine, history) = (Machine::boot(hypervisor, parts, boot)?, History::new(ram.clone())?);
-    let (parent, output) = Default::default();
+    let machine = Machine::boot(hypervisor, parts, boot)?;
+    let history = History::new(ram.clone())?;
+    let parent = Vec::new();
+    let output = VecDeque::new();
     Ok(Probe::new(Guest { machine, ram, history, vcpus, parent, notifier, output }))
 }
 
@@ -101,7 +103,9 @@ impl Snapshot {
         let Restored { ram, history, .. } = restore.run()?;
         let (parts, notifier) = parts(&ram, self.vcpus, registration);
         let machine = Machine::restore(hypervisor, parts, &self.state)?;
-        let (vcpus, parent, output) = (self.vcpus, self.layers.clone(), VecDeque::new());
+        let vcpus = self.vcpus;
+        let parent = self.layers.clone();
+        let output = VecDeque::new();
         Ok(Probe::new(Guest { machine, ram, history, vcpus, parent, notifier, output }))
     }
 }
@@ -114,7 +118,8 @@ fn open(layers: &[Arc<NamedTempFile>]) -> Result<Chain> {
 impl<V: Vm> Guest<V> {
     /// Pauses the machine, and saves it as a layer over the snapshot that it came from.
     pub fn snapshot(&mut self) -> Result<Snapshot> {
-        let (state, layout) = (self.machine.save()?, self.ram.layout().clone());
+        let state = self.machine.save()?;
+        let layout = self.ram.layout().clone();
         let mut scratch = BufWriter::new(tempfile::tempfile()?);
         // SAFETY: saving has paused the vCPUs, and a bare machine's devices do not touch RAM.
         unsafe { self.history.capture(false, &mut scratch) }?;
@@ -130,13 +135,13 @@ impl<V: Vm> Guest<V> {
         Ok(Snapshot { layout, state, vcpus: self.vcpus, layers })
     }
 
-    /// Lets the guest run until it has news.
+    /// Lets the guest run until it needs attention.
     fn wait(&self) -> io::Result<()> {
         if let Some(why) = self.machine.board().stopped() {
             return Err(io::Error::other(why.clone()));
         }
         self.machine.resume();
-        self.notifier.recv_timeout(PATIENCE).map_err(|_| io::ErrorKind::TimedOut.into())
+        self.notifier.recv_timeout(ANSWER_TIMEOUT).map_err(|_| io::ErrorKind::TimedOut.into())
     }
 }
 

@@ -48,7 +48,8 @@ pub struct Machine<V: Vm> {
 
 impl<V: Vm> Machine<V> {
     pub fn boot(hypervisor: &impl Hypervisor<Vm = V>, parts: Parts, boot: Boot) -> Result<Self> {
-        let (entry, vcpus) = (pvh::load(&parts.ram, boot)?, parts.vcpus);
+        let entry = pvh::load(&parts.ram, boot)?;
+        let vcpus = parts.vcpus;
         let machine = Self::assemble(hypervisor, parts, None)?;
         let (tables, root) =
             acpi::tables(vcpus, machine.ram.layout(), machine.board.virtio_devices());
@@ -107,7 +108,9 @@ impl<V: Vm> Machine<V> {
         put_back: impl FnOnce(Option<Vec<u64>>) -> ramet_memory::Result<PageSet>,
     ) -> Result<()> {
         self.pause();
-        Ok(self.vm.forget_written(&put_back(self.vm.written_pages()?)?)?)
+        let written = self.vm.written_pages()?;
+        let restored = put_back(written)?;
+        Ok(self.vm.forget_written(&restored)?)
     }
 
     /// Goes back to `state`. The caller has paused the machine, and put RAM and the disk back.

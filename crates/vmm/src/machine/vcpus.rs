@@ -1,4 +1,4 @@
-//! A thread for each vCPU, and the gate that lets them run.
+//! A thread for each vCPU, and the shared state that pauses and resumes them.
 
 use std::io;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
@@ -6,31 +6,36 @@ use std::thread::JoinHandle;
 
 use ramet_hypervisor::{Exit, Kicker, Vcpu};
 
-use super::{Board, Stop};
+use super::board::Board;
+use crate::stop::Stop;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Order {
-    Wait,
+enum Command {
+    Pause,
     Run,
     Quit,
 }
 
-struct Gate {
-    order: Order,
+struct Control {
+    command: Command,
     /// Threads that are not confined yet. None runs its vCPU while there is one.
     unconfined: usize,
 }
 
-impl Gate {
-    fn is_shut(&mut self) -> bool {
-        self.order == Order::Wait || self.order == Order::Run && self.unconfined > 0
+impl Control {
+    fn must_wait(&mut self) -> bool {
+        match self.command {
+            Command::Pause => true,
+            Command::Run => self.unconfined > 0,
+            Command::Quit => false,
+        }
     }
 }
 
 struct Shared<V> {
     /// A thread holds its vCPU's lock while it runs it.
     vcpus: Vec<Mutex<V>>,
-    gate: Mutex<Gate>,
+    control: Mutex<Control>,
     changed: Condvar,
 }
 
@@ -49,11 +54,12 @@ impl<V: Vcpu> Vcpus<V> {
     ) -> io::Result<Self> {
         let kickers: Vec<_> = vcpus.iter().map(Vcpu::kicker).collect();
         let vcpus = vcpus.into_iter().map(Mutex::new).collect();
-        let gate = Mutex::new(Gate { order: Order::Wait, unconfined: kickers.len() });
-        let shared = Arc::new(Shared { vcpus, gate, changed: Condvar::new() });
+        let control = Mutex::new(Control { command: Command::Pause, unconfined: kickers.len() });
+        let shared = Arc::new(Shared { vcpus, control, changed: Condvar::new() });
         let mut this = Self { shared, kickers, threads: Vec::new() };
         for index in 0..this.kickers.len() {
-            let (shared, board) = (this.shared.clone(), board.clone());
+            let shared = this.shared.clone();
+            let board = board.clone();
             let thread = std::thread::Builder::new().name(format!("vcpu{index}"));
             this.threads.push(thread.spawn(move || match confine() {
                 Ok(()) => shared.run(index, &board),
@@ -64,25 +70,27 @@ impl<V: Vcpu> Vcpus<V> {
     }
 
     pub fn resume(&self) {
-        self.order(Order::Run);
+        self.send(Command::Run);
     }
 
     /// Stops every vCPU, and lends them to `work`. They stay stopped afterwards.
     pub fn pause<T>(&self, work: impl FnOnce(&mut [&mut V]) -> T) -> T {
-        self.order(Order::Wait);
+        self.send(Command::Pause);
         let mut locked: Vec<_> = self.shared.vcpus.iter().map(lock).collect();
         work(&mut locked.iter_mut().map(|vcpu| &mut **vcpu).collect::<Vec<_>>())
     }
 }
 
 impl<V> Vcpus<V> {
-    fn order(&self, order: Order) {
-        let before = std::mem::replace(&mut lock(&self.shared.gate).order, order);
-        if order != Order::Wait {
+    fn send(&self, command: Command) {
+        let before = std::mem::replace(&mut lock(&self.shared.control).command, command);
+        if command != Command::Pause {
             self.shared.changed.notify_all();
         }
-        if before == Order::Run && order != Order::Run {
-            self.kickers.iter().for_each(|kick| kick());
+        if before == Command::Run && command != Command::Run {
+            for kick in &self.kickers {
+                kick();
+            }
         }
     }
 }
@@ -90,13 +98,13 @@ impl<V> Vcpus<V> {
 impl<V: Vcpu> Shared<V> {
     fn run(&self, index: usize, board: &Board) {
         lock(&self.vcpus[index]).adopt_thread();
-        lock(&self.gate).unconfined -= 1;
+        lock(&self.control).unconfined -= 1;
         self.changed.notify_all();
-        let wait = || self.changed.wait_while(lock(&self.gate), Gate::is_shut);
-        while wait().expect("no holder panics").order == Order::Run {
+        let wait = || self.changed.wait_while(lock(&self.control), Control::must_wait);
+        while wait().expect("no holder panics").command == Command::Run {
             let mut vcpu = lock(&self.vcpus[index]);
             // A pause that came before we had the lock may be over its kick already.
-            if lock(&self.gate).order != Order::Run {
+            if lock(&self.control).command != Command::Run {
                 continue;
             }
             match vcpu.run(board) {
@@ -110,8 +118,10 @@ impl<V: Vcpu> Shared<V> {
 
 impl<V> Drop for Vcpus<V> {
     fn drop(&mut self) {
-        self.order(Order::Quit);
-        self.threads.drain(..).for_each(|thread| _ = thread.join());
+        self.send(Command::Quit);
+        for thread in self.threads.drain(..) {
+            _ = thread.join();
+        }
     }
 }
 

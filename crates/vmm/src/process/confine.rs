@@ -188,7 +188,8 @@ mod tests {
     }
 
     fn maps(protection: ProtFlags) -> rustix::io::Result<()> {
-        let (anywhere, protection) = (std::ptr::null_mut(), protection | ProtFlags::READ);
+        let anywhere = std::ptr::null_mut();
+        let protection = protection | ProtFlags::READ;
         // SAFETY: the kernel picks an address that nothing uses.
         unsafe { rustix::mm::mmap_anonymous(anywhere, 4096, protection, MapFlags::PRIVATE) }
             .map(drop)
@@ -205,7 +206,8 @@ mod tests {
         assert_eq!(socket(AddressFamily::INET).is_ok(), matches!(role, Role::Network));
         // SAFETY: no descriptor has either number.
         let close = |fd| (unsafe { libc::close(fd) }, io::Error::last_os_error().kind());
-        let (status, other) = (close(STATUS), close(STATUS + 1));
+        let status = close(STATUS);
+        let other = close(STATUS + 1);
         assert_eq!(status != other, matches!(role, Role::Main { .. }), "{status:?}");
         let sends = rustix::net::send(&near, b"x", rustix::net::SendFlags::empty()).is_ok();
         assert_eq!(sends, matches!(role, Role::Main { .. } | Role::Network));

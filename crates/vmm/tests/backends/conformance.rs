@@ -139,7 +139,8 @@ fn vcpus_that_fault_together_register_each_chunk_once(case: &Case<impl Hyperviso
 }
 
 fn a_clones_writes_reach_neither_the_snapshot_nor_the_next_clone(case: &Case<impl Hypervisor>) {
-    let (all, written) = (0..page(RAM), 700..FILLED.end + 700);
+    let all = 0..page(RAM);
+    let written = 700..FILLED.end + 700;
     let saved = |page| if FILLED.contains(&page) { SEED } else { 0 };
     let mut first = case.start();
     first.fill(written.clone(), 9).unwrap();
@@ -163,7 +164,8 @@ fn added_memory_is_zero_and_private_on_both_sides_of_the_hole(case: &Case<impl H
 }
 
 fn an_expanded_clone_can_be_snapshotted_and_expanded_again(case: &Case<impl Hypervisor>) {
-    let (first_step, second_step) = (page(GROWTH_STEP), page(2 * GROWTH_STEP));
+    let first_step = page(GROWTH_STEP);
+    let second_step = page(2 * GROWTH_STEP);
     let mut probe = case.start_from(case.snapshot, GROWTH_STEP);
     probe.poke(first_step + 3, 4).unwrap();
     probe.poke(1, 0).unwrap();
@@ -176,7 +178,8 @@ fn an_expanded_clone_can_be_snapshotted_and_expanded_again(case: &Case<impl Hype
 }
 
 fn the_host_reaches_memory_that_the_guest_has_not_touched(case: &Case<impl Hypervisor>) {
-    let (mut probe, page) = (case.start(), 3 * CHUNK_PAGES);
+    let mut probe = case.start();
+    let page = 3 * CHUNK_PAGES;
     let address = address_of(page);
     assert_eq!(host_read(probe.stream(), address..address + PAGE_SIZE), page_bytes(page, SEED));
     probe.stream().ram.guest().write_slice(&page_bytes(page, 8), GuestAddress(address)).unwrap();

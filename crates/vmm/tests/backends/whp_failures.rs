@@ -44,7 +44,7 @@ fn whichever_call_fails_the_error_is_reported_and_all_is_released() {
     whole_life(&clean).unwrap();
     clean.assert_all_released();
     let calls = clean.state().calls.clone();
-    assert_eq!(BTreeSet::from_iter(&calls).len(), 23, "every function of the seam is called");
+    assert_eq!(BTreeSet::from_iter(&calls).len(), 23, "every function of the API is called");
 
     for (index, call) in calls.iter().enumerate() {
         let model = Model::new();
@@ -67,8 +67,8 @@ fn a_failed_registration_stops_every_vcpu_with_one_error() {
     let hypervisor = model.hypervisor();
     let mut probe = warm(&hypervisor).restore(&hypervisor, 0, options(Registration::Lazy)).unwrap();
     probe.burn().unwrap();
-    let (maps, emulated) =
-        (model.count("WHvMapGpaRange"), model.count("WHvEmulatorTryMmioEmulation"));
+    let maps = model.count("WHvMapGpaRange");
+    let emulated = model.count("WHvEmulatorTryMmioEmulation");
     model.state().fail_all = Some("WHvMapGpaRange");
 
     // Only the first vCPU faults, and nothing else would make the spinning ones stop.

@@ -171,7 +171,8 @@ impl Api for Model {
         // SAFETY: the caller lends room for both results.
         let (code, gpa) = unsafe { (&mut (*result).ResultCode, &mut *gpa) };
         self.call("WHvTranslateGva", || {
-            let (partition, state) = (self.partition(partition)?, self.state());
+            let partition = self.partition(partition)?;
+            let state = self.state();
             drop(partition.processor(vp)?.stopped()?);
             (*code, *gpa) = match state.page_tables.iter().find(|at| partition.find(**at).is_none())
             {
@@ -203,8 +204,8 @@ impl Api for Model {
     ) -> HRESULT {
         self.call("WHvRunVirtualProcessor", || {
             ensure!(size == 224 && exit.addr().is_multiple_of(16), "that is no exit context");
-            let (partition, scripted) =
-                (self.partition(partition)?, self.state().script.pop_front());
+            let partition = self.partition(partition)?;
+            let scripted = self.state().script.pop_front();
             let context = partition.run(vp, scripted)?;
             // SAFETY: the caller lends room for a context, as checked above.
             unsafe { exit.cast::<WHV_RUN_VP_EXIT_CONTEXT>().write(context) };
@@ -246,7 +247,8 @@ impl Api for Model {
         values: *mut WHV_REGISTER_VALUE,
     ) -> HRESULT {
         self.call("WHvGetVirtualProcessorRegisters", || {
-            let (values, count) = (aligned(values)?, count as usize);
+            let values = aligned(values)?;
+            let count = count as usize;
             // SAFETY: the caller lends `count` of each.
             let (names, values) =
                 unsafe { (from_raw_parts(names, count), from_raw_parts_mut(values, count)) };
@@ -264,7 +266,8 @@ impl Api for Model {
         values: *const WHV_REGISTER_VALUE,
     ) -> HRESULT {
         self.call("WHvSetVirtualProcessorRegisters", || {
-            let (values, count) = (aligned(values)?, count as usize);
+            let values = aligned(values)?;
+            let count = count as usize;
             // SAFETY: the caller lends `count` of each.
             let (names, values) =
                 unsafe { (from_raw_parts(names, count), from_raw_parts(values, count)) };

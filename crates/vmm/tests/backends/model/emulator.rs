@@ -97,7 +97,8 @@ impl Call {
     }
 
     fn port(&self, port: u16, write: bool, value: u64) -> Outcome<u64> {
-        let (direction, data) = (write.into(), value.try_into().unwrap());
+        let direction = write.into();
+        let data = value.try_into().unwrap();
         let mut access = WHV_EMULATOR_IO_ACCESS_INFO {
             Direction: direction,
             Port: port,
@@ -113,8 +114,9 @@ impl Call {
     fn translate(&self, gva: u64, write: bool) -> Outcome<u64> {
         let flags =
             if write { WHvTranslateGvaFlagValidateWrite } else { WHvTranslateGvaFlagValidateRead };
-        let (callback, mut code, mut page) =
-            (self.callbacks.WHvEmulatorTranslateGvaPage.unwrap(), 0, 0);
+        let callback = self.callbacks.WHvEmulatorTranslateGvaPage.unwrap();
+        let mut code = 0;
+        let mut page = 0;
         // SAFETY: the context is the caller's own.
         let result = unsafe { callback(self.context, gva & !0xfff, flags, &mut code, &mut page) };
         or(Failure::TranslateCallback, result)?;

@@ -208,7 +208,9 @@ impl Partition {
 
     pub fn interrupt(&self, control: &WHV_INTERRUPT_CONTROL) -> Result<()> {
         let bits = u32::try_from(control._bitfield)?;
-        let (kind, logical, level) = (bits & 0xff, bits >> 8 & 0xf, bits >> 12);
+        let kind = bits & 0xff;
+        let logical = bits >> 8 & 0xf;
+        let level = bits >> 12;
         ensure!(kind <= 6 && logical <= 1 && level <= 1, "bad interrupt control {bits:#x}");
         let address_lo = 0xfee0_0000 | control.Destination << 12 | logical << 2;
         let data = control.Vector | kind << 8 | level << 15;

@@ -133,7 +133,8 @@ impl Core {
                 }
                 Place::Table(table) => u128::from(table.base) << 64 | u128::from(table.limit) << 48,
                 Place::Interruption(events) => {
-                    let (interrupt, exception) = (events.interrupt, events.exception);
+                    let interrupt = events.interrupt;
+                    let exception = events.exception;
                     if exception.injected != 0 {
                         let code = u128::from(exception.error_code) << 32
                             | u128::from(exception.has_error_code) << 4;
@@ -159,7 +160,8 @@ impl Core {
 
     pub fn set_registers(&mut self, values: &BTreeMap<WHV_REGISTER_NAME, u128>) -> Result<()> {
         let mut file = self.file()?;
-        let (mut activity, mut msrs) = (None, Vec::new());
+        let mut activity = None;
+        let mut msrs = Vec::new();
         for (&name, &value) in values {
             match file.place(name)? {
                 Place::Word(word) => *word = value.try_into()?,
@@ -175,7 +177,8 @@ impl Core {
                     (table.base, table.limit) = (bits(value, 64, 64), bits(value, 48, 16))
                 }
                 Place::Interruption(kvm_vcpu_events { interrupt, exception, .. }) => {
-                    let (kind, vector) = (value & 0xf, bits(value, 16, 8));
+                    let kind = value & 0xf;
+                    let vector = bits(value, 16, 8);
                     (interrupt.injected, interrupt.nr) = ((kind == 1).into(), vector);
                     (exception.injected, exception.nr) = ((kind == 7).into(), vector);
                     exception.has_error_code = bits(value, 4, 1);
@@ -237,7 +240,8 @@ impl Core {
     }
 
     fn file(&self) -> Result<File> {
-        let (general, special) = (self.fd.get_regs()?, self.fd.get_sregs()?);
+        let general = self.fd.get_regs()?;
+        let special = self.fd.get_sregs()?;
         Ok(File { general, special, xcrs: self.fd.get_xcrs()?, events: self.fd.get_vcpu_events()? })
     }
 

@@ -1,0 +1,28 @@
+//! Why a hypervisor could not do what was asked of it.
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the hypervisor cannot {action}: {error}")]
+    Call { action: &'static str, error: std::io::Error },
+    #[error("the saved CPU state cannot be restored: {0}")]
+    State(String),
+    #[error(
+        "the saved CPU state has {0}, which Ramet never gives a guest; it has been edited or \
+         damaged, so make the snapshot again"
+    )]
+    NotOffered(String),
+    #[error("the hypervisor cannot go on running the guest: {0}")]
+    Guest(String),
+    #[error("the guest's memory cannot be registered: {0}")]
+    Registration(String),
+    #[error("the guest wrote to read-only memory at {0:#x}")]
+    ReadOnly(u64),
+}
+
+impl From<ramet_snapshot::Error> for Error {
+    fn from(error: ramet_snapshot::Error) -> Self {
+        Self::State(error.to_string())
+    }
+}
