@@ -16,7 +16,8 @@ pub fn connect(input: &[u8]) {
 fn messages(body: &[u8], piece: usize) -> (Vec<Value>, bool) {
     let pieces: Vec<_> =
         body.chunks(piece).map(|part| Ok::<_, Infallible>(part.to_vec())).collect();
-    let (mut incoming, mut all) = (Incoming::new(Body::from_stream(stream::iter(pieces))), vec![]);
+    let mut incoming = Incoming::new(Body::from_stream(stream::iter(pieces)));
+    let mut all = Vec::new();
     loop {
         match incoming.next().now_or_never().expect("the whole body is there") {
             Ok(Some(message)) => all.push(message),

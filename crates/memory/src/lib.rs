@@ -5,6 +5,7 @@
 //! its final mapping, and offers no way to change it.
 
 mod error;
+#[cfg(any(target_os = "linux", feature = "fuzzing"))]
 mod hint;
 mod journal;
 mod layout;
@@ -16,11 +17,13 @@ mod plan;
 mod ram;
 mod restore;
 mod restore_mode;
+#[cfg(any(target_os = "linux", feature = "fuzzing"))]
 mod runs;
 #[cfg(windows)]
 mod windows;
 
 pub use error::{Error, Result};
+#[cfg(feature = "fuzzing")]
 pub use hint::Hint;
 pub use journal::JournalAt;
 pub use layout::{Attributes, GROWTH_STEP, HOLE, Layout, LayoutError, Span, Zone};

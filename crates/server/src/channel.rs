@@ -1,27 +1,17 @@
 //! A stream to a guest's agent. The guest is hostile: each message and each wait has a bound.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use ramet_protocol::service::{Outcome, Service};
-use ramet_protocol::{printable, wire};
+use ramet_protocol::wire;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
-use crate::fleet::{Fleet, Sandbox};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 const READ_SIZE: usize = 64 << 10;
-
-/// A running sandbox, for which the client has shown a token.
-#[derive(Clone)]
-pub struct Guest {
-    pub fleet: Arc<Fleet>,
-    pub sandbox: Arc<Sandbox>,
-}
 
 pub struct Channel {
     stream: UnixStream,
@@ -30,23 +20,12 @@ pub struct Channel {
     pub received: usize,
 }
 
-impl Guest {
-    pub async fn open(&self, service: Service) -> Result<Channel> {
-        let sandbox = self.sandbox.clone();
-        let stream = self.fleet.call(move |fleet| fleet.request(&sandbox, &service)).await?;
-        stream.set_nonblocking(true)?;
-        Ok(Channel { stream: UnixStream::from_std(stream)?, unread: Vec::new(), received: 0 })
-    }
-
-    /// For services whose first answer is an [`Outcome`]. `refusal` says what a bad one means.
-    pub async fn ask(&self, service: Service, refusal: fn(String) -> Error) -> Result<Channel> {
-        let mut channel = self.open(service).await?;
-        channel.answer::<Outcome>().await?.map_err(|why| refusal(printable(&why)))?;
-        Ok(channel)
-    }
-}
-
 impl Channel {
+    pub fn new(stream: std::os::unix::net::UnixStream) -> Result<Self> {
+        stream.set_nonblocking(true)?;
+        Ok(Self { stream: UnixStream::from_std(stream)?, unread: Vec::new(), received: 0 })
+    }
+
     /// Waits for as long as it takes. It loses nothing if it is cancelled.
     pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
         loop {
@@ -67,7 +46,7 @@ impl Channel {
     /// Receives a message that is due now.
     pub async fn answer<T: DeserializeOwned>(&mut self) -> Result<T> {
         let silent = |_| Error::unreachable("the guest's agent does not answer");
-        tokio::time::timeout(PATIENCE, self.receive()).await.map_err(silent)?
+        tokio::time::timeout(ANSWER_TIMEOUT, self.receive()).await.map_err(silent)?
     }
 
     pub async fn send(&mut self, message: &impl Serialize) -> Result<()> {

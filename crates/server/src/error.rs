@@ -3,11 +3,10 @@
 use std::fmt::{self, Display};
 
 use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use ramet_manager::ErrorKind;
 use serde_json::json;
-
-use crate::extract::Json;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -39,7 +38,7 @@ impl Error {
         Self::new(StatusCode::CONFLICT, message)
     }
 
-    pub(crate) fn full(message: impl Display) -> Self {
+    pub(crate) fn limit_reached(message: impl Display) -> Self {
         Self::new(StatusCode::TOO_MANY_REQUESTS, message)
     }
 
@@ -57,6 +56,10 @@ impl Error {
 
     pub(crate) fn unreachable(message: impl Display) -> Self {
         Self::new(StatusCode::BAD_GATEWAY, message)
+    }
+
+    pub(crate) fn no_such_sandbox(id: &str) -> Self {
+        Self::not_found(format_args!("there is no sandbox {id:?}; it may have timed out"))
     }
 
     /// SDKs know a sandbox that is not running by the words "was not found".
@@ -92,10 +95,11 @@ impl From<std::io::Error> for Error {
 
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
-        let body = Json(json!({ "code": self.status.as_u16(), "message": self.message }));
+        let body = json!({ "code": self.status.as_u16(), "message": self.message }).to_string();
         // Left to itself, an SDK would sleep and ask again before it showed a refusal.
         let retry = if self.status == StatusCode::SERVICE_UNAVAILABLE { "true" } else { "false" };
-        let mut response = (self.status, [("should-retry", retry)], body).into_response();
+        let headers = [(CONTENT_TYPE.as_str(), "application/json"), ("should-retry", retry)];
+        let mut response = (self.status, headers, body).into_response();
         response.extensions_mut().insert(self);
         response
     }

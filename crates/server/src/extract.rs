@@ -4,14 +4,13 @@ use std::collections::BTreeMap;
 
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tower_http::timeout::TimeoutError;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// Room for a command line as long as Linux takes.
 pub const MAX_JSON: usize = 2 << 20;
@@ -38,15 +37,15 @@ pub fn over_limit() -> Error {
     Error::too_large("a message may hold up to 2 MiB; send more as a file, or in parts")
 }
 
-/// The refusal of a body that broke off because its client fell silent.
+/// The refusal that the listener put in place of the rest of a body, when its client fell silent.
 pub fn stalled(why: &(dyn std::error::Error + 'static)) -> Option<Error> {
-    std::iter::successors(Some(why), |why| why.source()).any(|why| why.is::<TimeoutError>()).then(
-        || {
-            let why =
-                "the rest of the request did not come; send it sooner, or raise --client-timeout";
-            Error::new(StatusCode::REQUEST_TIMEOUT, why)
-        },
-    )
+    let mut causes = std::iter::successors(Some(why), |why| why.source());
+    causes.find_map(|cause| cause.downcast_ref::<Error>()).cloned()
+}
+
+/// The handler of every path and method that has no other.
+pub async fn unsupported(request: Request) -> Error {
+    Error::unsupported(format_args!("{} {}", request.method(), request.uri().path()))
 }
 
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {

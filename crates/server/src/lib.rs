@@ -1,68 +1,60 @@
 //! Ramet's HTTP API. It speaks E2B's protocol, so E2B's SDKs work against it unchanged.
 //!
-//! One listener carries three things, which `route` tells apart: the `api` that manages sandboxes,
-//! the API `inside` each of them, and a `proxy` to their ports. All of it ends on the host.
+//! One listener carries three things, which `router` tells apart: the `api` that manages sandboxes,
+//! the `envd` API for the commands and files of each, and a `proxy` to their ports. All of it ends
+//! on the host.
+//!
+//! The server logs through `tracing`. [`JsonLines`] gives its events their documented form.
 
 mod api;
 mod channel;
+mod credentials;
+mod disk;
+mod envd;
 mod error;
 mod extract;
-mod fleet;
-mod inside;
+mod guest;
 mod listener;
 mod log;
 mod metrics;
 mod network;
+mod pins;
 mod proxy;
-mod route;
+mod record;
+mod router;
+mod sampling;
+mod sandbox;
+mod sandboxes;
 mod secret;
+mod settings;
 mod store;
+mod sync;
+mod templates;
 mod usage;
 
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
-use std::time::Duration;
 
+#[cfg(feature = "fuzzing")]
+pub use envd::Incoming;
 pub use error::{Error, Result};
-use fleet::Fleet;
-pub use fleet::Listed;
-#[doc(hidden)] // For the fuzzer.
-pub use inside::Incoming;
-use ramet_manager::{Grants, HostKind, Ramet};
-
-/// What the operator allows.
-#[derive(Clone, Debug)]
-pub struct Settings {
-    pub listen: SocketAddr,
-    /// A sandbox's port is `PORT-ID.domain`. The default is `localhost` and the listener's port.
-    pub domain: Option<String>,
-    /// What clients may start, besides `builtin` and their own snapshots.
-    pub templates: Vec<Listed>,
-    /// What each sandbox gets. A client may narrow the network, and never widen it.
-    pub grants: Grants,
-    /// Paused ones count too.
-    pub max_sandboxes: usize,
-    pub max_snapshots: usize,
-    /// The RAM of all running sandboxes together, in bytes.
-    pub max_memory: u64,
-    /// The most that one request may write into a sandbox, in bytes.
-    pub max_upload: u64,
-    pub max_connections: u32,
-    /// How long a client may leave a connection idle, a request unfinished or an answer unread.
-    pub client_timeout: Duration,
-}
+pub use log::JsonLines;
+use ramet_manager::{HostKind, Ramet};
+use sandboxes::Sandboxes;
+pub use settings::{ListedTemplate, SettingNames, Settings};
 
 /// A server that listens, and has taken charge of the sandboxes that an earlier one left.
 pub struct Server {
     listener: TcpListener,
     address: SocketAddr,
-    fleet: Arc<Fleet>,
+    sandboxes: Arc<Sandboxes>,
 }
 
 impl Server {
     /// Builds the templates that do not exist yet, which may take a while.
     pub fn start(ramet: Ramet, mut settings: Settings) -> Result<Self> {
         let asked = settings.listen;
+        let names = settings.names;
         if ramet.config().host == HostKind::Emulated && !asked.ip().is_loopback() {
             return Err(Error::invalid(format_args!(
                 "the emulated host is no security boundary, and may not be served on {asked}; \
@@ -70,21 +62,29 @@ impl Server {
             )));
         }
         if !settings.grants.ports.is_empty() {
-            return Err(Error::invalid(
-                "sandboxes' ports go through the server; leave out --publish",
-            ));
+            return Err(Error::invalid(format_args!(
+                "sandboxes' ports go through the server; leave out {}",
+                names.ports
+            )));
         }
         if !(1..=24 * 3600).contains(&settings.client_timeout.as_secs()) {
-            return Err(Error::invalid("--client-timeout must be from a second to a day"));
+            return Err(Error::invalid(format_args!(
+                "{} must be from a second to a day",
+                names.client_timeout
+            )));
         }
-        listener::reserve_descriptors(settings.max_connections)?;
+        listener::reserve_descriptors(&settings)?;
         let store = store::Store::open(ramet.config())?;
         let bound = TcpListener::bind(asked).and_then(|socket| Ok((socket.local_addr()?, socket)));
         let (address, listener) = bound.map_err(|why| {
-            Error::invalid(format_args!("cannot listen on {asked}: {why}; change --listen"))
+            Error::invalid(format_args!("cannot listen on {asked}: {why}; change {}", names.listen))
         })?;
         settings.domain.get_or_insert_with(|| format!("localhost:{}", address.port()));
-        Ok(Self { listener, address, fleet: Arc::new(Fleet::open(ramet, settings, store)?) })
+        Ok(Self {
+            listener,
+            address,
+            sandboxes: Arc::new(Sandboxes::open(ramet, settings, store)?),
+        })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -93,7 +93,7 @@ impl Server {
 
     /// What a client must present.
     pub fn api_key(&self) -> &str {
-        self.fleet.key.reveal()
+        self.sandboxes.key.reveal()
     }
 
     /// Serves until the process ends. Nothing needs tidying then: sandboxes outlive it.
@@ -103,10 +103,15 @@ impl Server {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         runtime.block_on(async {
             let listener = tokio::net::TcpListener::from_std(self.listener)?;
-            log::event("listen", serde_json::json!({ "address": self.address }));
-            tokio::spawn(self.fleet.clone().supervise());
-            tokio::spawn(usage::sample_busy(self.fleet.clone()));
-            listener::serve(listener, route::router(self.fleet.clone()), &self.fleet.settings).await
+            tracing::info!(event = "listen", address = %self.address);
+            tokio::spawn(self.sandboxes.clone().enforce_timeouts());
+            tokio::spawn(sampling::sample_busy(self.sandboxes.clone()));
+            listener::serve(
+                listener,
+                router::router(self.sandboxes.clone()),
+                &self.sandboxes.settings,
+            )
+            .await
         })
     }
 }

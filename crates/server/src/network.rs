@@ -6,8 +6,9 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use ramet_net::{Denial, Destination, Policy, Rule};
 use serde::{Deserialize, Serialize};
 
+use crate::error::{Error, Result};
 use crate::extract::NothingElse;
-use crate::{Error, Result};
+use crate::settings::SettingNames;
 
 const EVERYTHING: &str = "0.0.0.0/0";
 
@@ -26,7 +27,7 @@ pub struct Network {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expose_localhost_ports: Option<bool>,
     #[serde(flatten, skip_serializing)]
-    _rest: NothingElse,
+    pub _rest: NothingElse,
 }
 
 /// New rules for a sandbox. Those that it leaves out are cleared.
@@ -41,38 +42,41 @@ pub struct Update {
     _rest: NothingElse,
 }
 
+/// The most network that the operator grants a sandbox.
+#[derive(Clone, Copy)]
+pub struct Offer<'a> {
+    pub policy: Option<&'a Policy>,
+    /// Whether one of the host's interfaces has an address.
+    pub is_host: fn(Ipv4Addr) -> bool,
+    pub names: &'a SettingNames,
+}
+
 impl Update {
     pub fn onto(self, network: Network) -> Network {
-        let (allow_out, deny_out) = (self.allow_out, self.deny_out);
         Network {
-            allow_out: allow_out.unwrap_or_default(),
-            deny_out: deny_out.unwrap_or_default(),
+            allow_out: self.allow_out.unwrap_or_default(),
+            deny_out: self.deny_out.unwrap_or_default(),
             ..network
         }
     }
 }
 
 impl Network {
-    /// `asked` is the client's word on internet access, and `offered` the operator's.
-    pub fn policy(
-        &self,
-        asked: Option<bool>,
-        offered: Option<&Policy>,
-        is_host: impl Fn(Ipv4Addr) -> bool,
-    ) -> Result<Option<Policy>> {
+    /// Forgets the `allowOut` rules that a client could not get from this server.
+    pub fn drop_rules_outside(&mut self, offer: Offer) {
+        self.allow_out.retain(|text| text.parse().is_ok_and(|rule| offer.check(&rule).is_ok()));
+    }
+
+    /// `asked` is the client's word on internet access.
+    pub fn policy(&self, asked: Option<bool>, offer: Offer) -> Result<Option<Policy>> {
         if self.expose_localhost_ports == Some(false) {
             return Err(Error::unsupported(
                 "`exposeLocalhostPorts: false`: its proxy always reaches the guest's loopback",
             ));
         }
-        let no_network = |field: &str| {
-            Error::invalid(format_args!(
-                "`{field}` needs a network, and this server gives none; start it with --net"
-            ))
-        };
         let allowed = self.allow_out.iter().map(|text| {
             let rule = text.parse().map_err(|why| refusal("allowOut", why))?;
-            within(offered.ok_or_else(|| no_network("allowOut"))?, &rule, &is_host).map(|()| rule)
+            offer.check(&rule).map(|()| rule)
         });
         let allowed = allowed.collect::<Result<Vec<Rule>>>()?;
         let denied = self.deny_out.iter().filter(|text| !is_ipv6(text)).map(|text| range(text));
@@ -85,9 +89,9 @@ impl Network {
             let why = format_args!("the name {name} needs {EVERYTHING} in `denyOut`");
             return Err(refusal("allowOut", why));
         }
-        match offered {
-            None if asked == Some(true) => Err(no_network("allow_internet_access")),
-            _ => Ok(offered.map(|offered| offered.clone().without(denied, allowed))),
+        match offer.policy {
+            None if asked == Some(true) => Err(offer.no_network("allow_internet_access")),
+            offered => Ok(offered.map(|offered| offered.clone().without(denied, allowed))),
         }
     }
 }
@@ -108,43 +112,84 @@ fn range(text: &str) -> Result<Rule> {
     rule.first_address().map(|_| rule).ok_or_else(|| refusal("denyOut", why))
 }
 
-/// On the command line, listing a private address opens it. A client must not have that power.
-fn within(offered: &Policy, rule: &Rule, is_host: impl Fn(Ipv4Addr) -> bool) -> Result<()> {
-    // A rule opens a reserved range only by lying within it, and then so does its first address.
-    let check = |address| {
-        offered.check(Destination { address, is_host: is_host(address), names: &[] }, None)
-    };
-    let why = match (offered.listed(), rule.first_address().map(check)) {
-        (Some(listed), _) if !listed.contains(rule) => {
-            "not among this server's --allow rules".into()
+impl Offer<'_> {
+    /// What is left of `held`, which another server granted. It is never more than `held`.
+    pub fn narrow(&self, held: Policy) -> Option<Policy> {
+        if self.covers(&held) {
+            return Some(held);
         }
-        (None, Some(Err(Denial::NotPublic(what)))) => {
-            format!("{what}; sandboxes reach only public addresses")
+        let rules: Vec<_> = match held.listed() {
+            Some(rules) => rules.iter().filter(|rule| self.check(rule).is_ok()).cloned().collect(),
+            // It had the internet, so of the operator's list it keeps what is public.
+            None => {
+                let internet = Self { policy: Some(&Policy::Public), ..*self };
+                let listed = self.policy?.listed()?.iter();
+                listed.filter(|rule| internet.check(rule).is_ok()).cloned().collect()
+            }
+        };
+        match held {
+            _ if rules.is_empty() => None,
+            Policy::Except { deny, unless, .. } => Some(Policy::Only(rules).without(deny, unless)),
+            _ => Some(Policy::Only(rules)),
         }
-        _ => return Ok(()),
-    };
-    Err(refusal("allowOut", format_args!("{rule} is {why}")))
-}
+    }
 
-/// Whether a client could get `held` from a server that offers `offered`.
-pub fn covers(offered: Option<&Policy>, held: &Policy, is_host: impl Fn(Ipv4Addr) -> bool) -> bool {
-    offered.is_some_and(|offered| match held.listed() {
-        Some(rules) => rules.iter().all(|rule| within(offered, rule, &is_host).is_ok()),
-        None => offered.listed().is_none(),
-    })
+    /// Whether a client could get `held` from this server.
+    fn covers(&self, held: &Policy) -> bool {
+        self.policy.is_some_and(|offered| match held.listed() {
+            Some(rules) => rules.iter().all(|rule| self.check(rule).is_ok()),
+            None => offered.listed().is_none(),
+        })
+    }
+
+    /// For the operator, listing a private address opens it. A client must not have that power.
+    fn check(&self, rule: &Rule) -> Result<()> {
+        let offered = self.policy.ok_or_else(|| self.no_network("allowOut"))?;
+        // A rule opens a reserved range only by lying within it, and then so does its first address.
+        let verdict = rule.first_address().map(|address| {
+            let is_host = (self.is_host)(address);
+            offered.check(Destination { address, is_host, names: &[] }, None)
+        });
+        let why = match (offered.listed(), verdict) {
+            (Some(listed), _) if !listed.contains(rule) => {
+                format!("not among this server's {} rules", self.names.allow_list)
+            }
+            (None, Some(Err(Denial::NotPublic(what)))) => {
+                format!("{what}; sandboxes reach only public addresses")
+            }
+            _ => return Ok(()),
+        };
+        Err(refusal("allowOut", format_args!("{rule} is {why}")))
+    }
+
+    fn no_network(&self, field: &str) -> Error {
+        Error::invalid(format_args!(
+            "`{field}` needs a network, and this server gives none; start it with {}",
+            self.names.internet
+        ))
+    }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::sync::LazyLock;
+
     use serde_json::{Value, json};
 
     use super::*;
 
+    fn offer(policy: Option<&Policy>) -> Offer<'_> {
+        static NAMES: LazyLock<SettingNames> = LazyLock::new(|| SettingNames {
+            internet: "--net",
+            allow_list: "--allow",
+            ..SettingNames::default()
+        });
+        Offer { policy, is_host: |address| address == Ipv4Addr::new(93, 1, 2, 3), names: &NAMES }
+    }
+
     fn policy(network: Value, asked: Option<bool>, offered: bool) -> Result<Option<Policy>> {
         let network: Network = crate::extract::parse(network.to_string().as_bytes())?;
-        network.policy(asked, offered.then_some(&Policy::Public), |address| {
-            address == Ipv4Addr::new(93, 1, 2, 3)
-        })
+        network.policy(asked, offer(offered.then_some(&Policy::Public)))
     }
 
     #[test]
@@ -197,7 +242,7 @@ mod tests {
         let offered = list(&["a.example", "10.1.0.0/16"]);
         let ask = |rules: &[&str], internet| {
             let allow_out = rules.iter().map(ToString::to_string).collect();
-            Network { allow_out, ..Network::default() }.policy(internet, Some(&offered), |_| false)
+            Network { allow_out, ..Network::default() }.policy(internet, offer(Some(&offered)))
         };
         assert_eq!(ask(&[], Some(true)).unwrap(), Some(offered.clone()));
         assert_eq!(ask(&["a.example"], Some(false)).unwrap(), Some(list(&["a.example"])));
@@ -218,11 +263,30 @@ mod tests {
             (Some(only("a.example 10.1.2.3")), only("10.1.2.3"), true),
             (Some(only("a.example")), only("a.example b.example"), false),
         ] {
-            assert_eq!(
-                covers(offered.as_ref(), &held, |_| false),
-                expected,
-                "{offered:?} {held:?}"
-            );
+            assert_eq!(offer(offered.as_ref()).covers(&held), expected, "{offered:?} {held:?}");
+        }
+    }
+
+    #[test]
+    fn a_sandbox_from_a_more_generous_server_keeps_only_what_both_grant() {
+        let rules = |text: &str| text.split(' ').map(|rule| rule.parse().unwrap()).collect();
+        let only = |text| Some(Policy::Only(rules(text)));
+        let less_a_range = |policy: Option<Policy>| {
+            policy.map(|policy| policy.without(rules("93.0.0.0/8"), rules("93.4.5.6")))
+        };
+        let public = || Some(Policy::Public);
+        for (offered, held, expected) in [
+            (None, public(), None),
+            (None, only("a.example"), None),
+            (public(), less_a_range(public()), less_a_range(public())),
+            (public(), only("a.example 10.1.2.3"), only("a.example")),
+            (only("a.example 10.1.2.3"), public(), only("a.example")),
+            (only("a.example"), less_a_range(public()), less_a_range(only("a.example"))),
+            (only("a.example c.example"), only("a.example b.example"), only("a.example")),
+            (only("a.example"), only("b.example"), None),
+        ] {
+            let found = offer(offered.as_ref()).narrow(held.clone().unwrap());
+            assert_eq!(found, expected, "{offered:?} {held:?}");
         }
     }
 

@@ -7,11 +7,11 @@ use axum::response::Response;
 use hyper_util::rt::TokioIo;
 use ramet_protocol::service::Service;
 
-use crate::channel::Guest;
-use crate::listener::Seat;
-use crate::route::{API_KEY, PORT_TOKEN, TOKEN};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
+use crate::guest::Guest;
+use crate::listener::ConnectionPermit;
 
+/// The caller has taken the server's credentials out of `request`.
 pub async fn forward(guest: &Guest, port: u16, mut request: Request) -> Result<Response> {
     // SDKs know a closed port by these words.
     let closed =
@@ -22,16 +22,10 @@ pub async fn forward(guest: &Guest, port: u16, mut request: Request) -> Result<R
     let (mut sender, connection) = handshake.await.map_err(broken)?;
     tokio::spawn(connection.with_upgrades());
 
-    let (client, record) = (hyper::upgrade::on(&mut request), guest.sandbox.record());
-    let seat = request.extensions_mut().remove::<Seat>();
+    let record = guest.sandbox.record();
+    let client = hyper::upgrade::on(&mut request);
+    let permit = request.extensions_mut().remove::<ConnectionPermit>();
     let headers = request.headers_mut();
-    // The guest must not learn what opens it, or anything else.
-    headers.remove(PORT_TOKEN);
-    for (name, secret) in [(TOKEN, &record.token), (API_KEY, &guest.fleet.key)] {
-        if secret.matches(crate::extract::header(headers, name)) {
-            headers.remove(name);
-        }
-    }
     if let Some(mask) = &record.spec.network.mask_request_host {
         let host = HeaderValue::try_from(mask.replace("${PORT}", &port.to_string()))
             .map_err(|_| Error::invalid("`maskRequestHost` is not a host name"))?;
@@ -46,9 +40,10 @@ pub async fn forward(guest: &Guest, port: u16, mut request: Request) -> Result<R
     } else if may_upgrade {
         let server = hyper::upgrade::on(&mut response);
         tokio::spawn(async move {
-            let _seat = seat;
+            let _permit = permit;
             if let (Ok(client), Ok(server)) = (client.await, server.await) {
-                let (mut client, mut server) = (TokioIo::new(client), TokioIo::new(server));
+                let mut client = TokioIo::new(client);
+                let mut server = TokioIo::new(server);
                 _ = tokio::io::copy_bidirectional(&mut client, &mut server).await;
             }
         });

@@ -1,28 +1,21 @@
-//! What sandboxes have used. One is sampled when a client asks, and while a client follows a
-//! command in it. Sampling the others would keep them from being idle.
+//! The recent samples of what one sandbox has used.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
 
 use jiff::Timestamp;
 use ramet_protocol::files::Usage;
 use tokio::sync::Mutex;
 
-use crate::channel::Guest;
-use crate::fleet::Fleet;
-use crate::{Result, inside};
-
-const INTERVAL: Duration = Duration::from_secs(5);
 /// An hour of work.
-const MOST_SAMPLES: usize = 720;
+const MAX_SAMPLES: usize = 720;
 
-type Samples = VecDeque<(Timestamp, Usage)>;
+pub type Samples = VecDeque<(Timestamp, Usage)>;
 
 #[derive(Default)]
 pub struct History {
     /// Oldest first. Held while one is taken.
-    samples: Mutex<Samples>,
+    pub samples: Mutex<Samples>,
     busy: Busy,
 }
 
@@ -35,42 +28,16 @@ impl History {
         self.busy.clone()
     }
 
-    fn is_busy(&self) -> bool {
+    pub fn is_busy(&self) -> bool {
         Arc::strong_count(&self.busy.0) > 1
     }
 }
 
-/// All of a sandbox's samples, after taking one that is `fresh`.
-pub async fn history(guest: &Guest, fresh: Option<Timestamp>) -> Result<Samples> {
-    let mut samples = guest.sandbox.history.samples.lock().await;
-    if let Some(now) = fresh {
-        add(&mut samples, now, inside::usage(guest).await?);
-    }
-    Ok(samples.clone())
-}
-
-pub async fn sample_busy(fleet: Arc<Fleet>) {
-    loop {
-        tokio::time::sleep(INTERVAL).await;
-        for sandbox in fleet.all().into_iter().filter(|sandbox| sandbox.history.is_busy()) {
-            let guest = Guest { fleet: fleet.clone(), sandbox };
-            tokio::spawn(async move {
-                // A guest that is slow to answer one question is not asked more.
-                if let Ok(mut samples) = guest.sandbox.history.samples.try_lock()
-                    && let Ok(usage) = inside::usage(&guest).await
-                {
-                    add(&mut samples, Timestamp::now(), usage);
-                }
-            });
-        }
-    }
-}
-
 /// Keeps one sample for each second, so that a client that polls does not push out the past.
-fn add(samples: &mut Samples, time: Timestamp, usage: Usage) {
+pub fn add(samples: &mut Samples, time: Timestamp, usage: Usage) {
     samples.retain(|(old, _)| old.as_second() != time.as_second());
     samples.insert(samples.partition_point(|(old, _)| *old < time), (time, usage));
-    samples.drain(..samples.len().saturating_sub(MOST_SAMPLES));
+    samples.drain(..samples.len().saturating_sub(MAX_SAMPLES));
 }
 
 #[cfg(test)]

@@ -4,11 +4,27 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::Result;
-use ramet_manager::{Config, HostKind, Ramet};
-use ramet_server::{Listed, Server, Settings};
+use ramet_manager::{Config, DiskLimits, Grants, HostKind, Ramet};
+use ramet_server::{JsonLines, ListedTemplate, Server, SettingNames, Settings};
 
 use crate::flags::{self, GrantFlags};
 use crate::output;
+
+/// The server's refusals name the flag that would allow the request.
+const FLAG_NAMES: SettingNames = SettingNames {
+    listen: "--listen",
+    templates: "--template",
+    internet: "--net",
+    allow_list: "--allow",
+    ports: "--publish",
+    disk_reserve: "--min-free-disk",
+    max_sandboxes: "--max-sandboxes",
+    max_snapshots: "--max-snapshots",
+    max_memory: "--max-total-memory",
+    max_upload: "--max-upload",
+    max_connections: "--max-connections",
+    client_timeout: "--client-timeout",
+};
 
 #[derive(clap::Args)]
 pub struct Serve {
@@ -17,7 +33,7 @@ pub struct Serve {
     listen: SocketAddr,
     /// Let clients start this snapshot or image. One named `base` is their default
     #[arg(long, value_name = "[NAME=]SNAPSHOT|IMAGE")]
-    template: Vec<Listed>,
+    template: Vec<ListedTemplate>,
     /// Name a sandbox's ports PORT-ID.DOMAIN [default: localhost and the port listened on]
     #[arg(long)]
     domain: Option<String>,
@@ -33,6 +49,12 @@ pub struct Serve {
     /// The RAM of all running sandboxes together [default: the host's]
     #[arg(long, value_name = "SIZE", value_parser = flags::size)]
     max_total_memory: Option<u64>,
+    /// Free space to keep on the host's disk [default: a quarter of what is free, up to 4G]
+    #[arg(long, value_name = "SIZE", value_parser = flags::size)]
+    min_free_disk: Option<u64>,
+    /// What one sandbox may write to its disk [default: half of what is free above the reserve]
+    #[arg(long, value_name = "SIZE", value_parser = flags::size)]
+    max_sandbox_disk: Option<u64>,
     /// What one request may write into a sandbox
     #[arg(long, value_name = "SIZE", default_value = "4G", value_parser = flags::size)]
     max_upload: u64,
@@ -56,18 +78,25 @@ impl Serve {
             let system = rustix::system::sysinfo();
             system.totalram * u64::from(system.mem_unit)
         };
+        let disk = DiskLimits {
+            max_written_bytes: self.max_sandbox_disk,
+            reserve_bytes: self.min_free_disk,
+        };
         let settings = Settings {
             listen: self.listen,
             domain: self.domain,
             templates: self.template,
-            grants: self.grants.into(),
+            grants: Grants { disk, ..self.grants.into() },
             max_sandboxes: self.max_sandboxes,
             max_snapshots: self.max_snapshots,
             max_memory: self.max_total_memory.unwrap_or(host_memory),
             max_upload: self.max_upload,
             max_connections: self.max_connections,
             client_timeout: self.client_timeout,
+            names: FLAG_NAMES,
         };
+        let log = tracing_subscriber::fmt().with_writer(std::io::stderr).log_internal_errors(false);
+        log.event_format(JsonLines).init();
         // Not `crate::open`, whose promise of a single thread a server cannot keep.
         let server = Server::start(Ramet::open(config)?, settings)?;
         if !self.quiet {

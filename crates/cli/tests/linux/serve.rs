@@ -8,7 +8,7 @@ use std::sync::{Mutex, MutexGuard};
 
 use serde_json::Value;
 
-use crate::common::{Home, eventually, scratch, stdout};
+use crate::common::{BINARY, Home, eventually, scratch, stdout, unique};
 use crate::{EXAMPLES, warm};
 
 const HERE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/linux/sdk");
@@ -61,9 +61,12 @@ impl Server {
         command
     }
 
+    /// The suite can run `$RAMET` on the same home.
     #[track_caller]
     fn passes(&self, tests: &str) {
-        stdout(self.python().args(["-m", "unittest", tests]));
+        let ramet = Home::linux().command("");
+        let home = ramet.get_envs().filter_map(|(name, value)| Some((name, value?)));
+        stdout(self.python().envs(home).env("RAMET", BINARY).args(["-m", "unittest", tests]));
     }
 }
 
@@ -157,8 +160,11 @@ fn after_kill_9_a_new_server_adopts_sandboxes_and_keeps_their_deadlines() {
     let vm = |which: &str| format!("e2b-{}", ids[which].as_str().unwrap());
     home.ok(&format!("rm -f {}", vm("lost")));
 
-    let second = Server::start(&turn, "");
+    let second = Server::start(&turn, "--cpu-weight 1");
     assert_eq!(second.variables[2], key);
+    for narrowed in ["kept", "paused"].map(|which| home.inspect(&vm(which))) {
+        assert!(narrowed["network"].is_null() && narrowed["cpu"]["weight"] == 1, "{narrowed}");
+    }
     stdout(second.python().args(["restart.py", "after", &state]));
     eventually("the short one times out", || !home.names("ls").contains(&vm("short")));
 }
@@ -175,6 +181,54 @@ fn a_kill_9_among_creates_leaves_no_vm_that_the_next_server_does_not_list() {
 
     stdout(Server::start(&turn, "").python().args(["interrupted.py", "check"]));
     assert_eq!(sandboxes().find(|name| !before.contains(name)), None);
+}
+
+#[test]
+fn a_template_stays_while_it_is_in_use_and_damaged_files_stop_nothing_else() {
+    let turn = turn();
+    let home = Home::linux();
+    let pins = || home.api().pins(&"serve".parse().unwrap()).unwrap();
+    let source = crate::warm_clone();
+    let snapshot = source.save();
+    let flags = format!("--template moving={snapshot}");
+    let run = |server: &Server, step: &[&str]| stdout(server.python().arg("pinned.py").args(step));
+
+    let first = Server::start(&turn, &flags);
+    let pin = home.api().pin_snapshot(&snapshot.parse().unwrap(), &"serve".parse().unwrap());
+    let pin = pin.unwrap();
+    home.ok(&format!("snapshot rm {snapshot}"));
+    source.sh("echo changed > /state");
+    home.ok(&format!("snapshot save {source} {snapshot}"));
+    home.ok("gc");
+    let id = run(&first, &["create"]);
+    run(&first, &["rewind", &id]);
+    drop(first);
+
+    let host = if home.is_emulated() { "emulated" } else { "native" };
+    let records = home.path.join("serve").join(host).join("sandboxes");
+    let damaged = records.join("0".repeat(20));
+    let stranger = records.join(format!(".{}", unique("notes")));
+    std::fs::write(&damaged, "{").unwrap();
+    std::fs::create_dir(&stranger).unwrap();
+    let second = Server::start(&turn, &flags);
+    run(&second, &["rewind", &id]);
+    assert_eq!(second.log().matches(r#""event":"damaged""#).count(), 2, "{}", second.log());
+    drop(second);
+    std::fs::remove_file(damaged).unwrap();
+    std::fs::remove_dir(stranger).unwrap();
+
+    let third = Server::start(&turn, "");
+    run(&third, &["rewind", &id]);
+    assert!(pins().contains(&pin));
+    run(&third, &["kill", &id]);
+    eventually("the old template is freed", || !pins().contains(&pin));
+}
+
+#[test]
+fn one_sandbox_cannot_fill_the_disk_and_none_is_made_below_the_reserve() {
+    let turn = turn();
+    Server::start(&turn, "--max-sandbox-disk 16M").passes("disk.Overrun");
+    Server::start(&turn, "--min-free-disk 1000T").passes("disk.Reserve");
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! The API that manages sandboxes and snapshots. The caller has shown the API key.
 
+mod context;
 mod lists;
 mod sandboxes;
 mod snapshots;
@@ -8,22 +9,21 @@ mod view;
 use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::{FromRequestParts, Path, Request, State};
+use axum::extract::State;
 use axum::http::header;
-use axum::http::request::Parts;
 use axum::response::IntoResponse;
 use axum::routing::{delete, get, post, put};
+use context::Shared;
 
-use crate::channel::Guest;
-use crate::fleet::{Fleet, Phase, Sandbox};
-use crate::{Error, Result, metrics};
+use crate::error::Result;
+use crate::extract::unsupported;
+use crate::metrics;
+use crate::sandboxes::{Sandboxes, Status};
 
-type Shared = State<Arc<Fleet>>;
-
-pub fn router(fleet: Arc<Fleet>) -> Router {
+pub fn router(state: Arc<Sandboxes>) -> Router {
     Router::new()
         .route("/healthz", get(async || "ok\n"))
-        .route("/metrics", get(measure))
+        .route("/metrics", get(render_metrics))
         .route("/sandboxes", get(lists::running).post(sandboxes::create))
         .route("/v2/sandboxes", get(lists::sandboxes).post(sandboxes::create))
         .route("/sandboxes/{id}", get(sandboxes::info).delete(sandboxes::kill))
@@ -43,45 +43,19 @@ pub fn router(fleet: Arc<Fleet>) -> Router {
         .route("/templates/aliases/{name}", get(snapshots::find))
         .fallback(unsupported)
         .method_not_allowed_fallback(unsupported)
-        .with_state(fleet)
+        .with_state(state)
 }
 
-pub async fn unsupported(request: Request) -> Error {
-    Error::unsupported(format_args!("{} {}", request.method(), request.uri().path()))
-}
-
-/// The sandbox that the path names.
-struct Named(Guest);
-
-impl FromRequestParts<Arc<Fleet>> for Named {
-    type Rejection = Error;
-
-    async fn from_request_parts(parts: &mut Parts, fleet: &Arc<Fleet>) -> Result<Self> {
-        let id = Path::<String>::from_request_parts(parts, fleet).await.map_err(Error::invalid)?;
-        Ok(Self(Guest { sandbox: fleet.get(&id)?, fleet: fleet.clone() }))
-    }
-}
-
-impl Named {
-    async fn call<T: Send + 'static>(
-        &self,
-        work: impl FnOnce(&Fleet, &Sandbox) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let sandbox = self.0.sandbox.clone();
-        self.0.fleet.call(move |fleet| work(fleet, &sandbox)).await
-    }
-}
-
-async fn measure(State(fleet): Shared) -> impl IntoResponse {
-    let records: Vec<_> = fleet.all().iter().map(|sandbox| sandbox.record()).collect();
-    let count = |phase| records.iter().filter(|record| record.phase == phase).count() as u64;
-    let memory = records.iter().map(|record| record.memory_held()).sum();
-    let text = fleet.metrics.render(&[
-        ("sandboxes_running", "Sandboxes that run", count(Phase::Running)),
-        ("sandboxes_paused", "Sandboxes that are paused", count(Phase::Paused)),
-        ("sandboxes_limit", "The most sandboxes allowed", fleet.settings.max_sandboxes as u64),
-        ("memory_bytes", "The RAM of running sandboxes", memory),
-        ("memory_limit_bytes", "The most RAM allowed", fleet.settings.max_memory),
+async fn render_metrics(State(sandboxes): Shared) -> Result<impl IntoResponse> {
+    let all = sandboxes.blocking(Sandboxes::describe_all).await?;
+    let count = |status| all.iter().filter(|sandbox| sandbox.status == status).count() as u64;
+    let settings = &sandboxes.settings;
+    let text = sandboxes.metrics.render(&[
+        ("sandboxes_running", "Sandboxes that run", count(Status::Running)),
+        ("sandboxes_paused", "Sandboxes that are paused", count(Status::Paused)),
+        ("sandboxes_limit", "The most sandboxes allowed", settings.max_sandboxes as u64),
+        ("memory_bytes", "The RAM of running sandboxes", sandboxes.claimed_memory()),
+        ("memory_limit_bytes", "The most RAM allowed", settings.max_memory),
     ]);
-    ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text)
+    Ok(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text))
 }

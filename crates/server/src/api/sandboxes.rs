@@ -8,11 +8,15 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Named, Shared, view};
+use super::context::{Shared, Target};
+use super::view;
+use crate::error::{Error, Result};
 use crate::extract::{Json, NothingElse, Query, header};
-use crate::fleet::{Keep, Phase, Record, Spec, deadline};
+use crate::guest::{Guest, Purpose};
 use crate::network::{Network, Update};
-use crate::{Error, Result, usage};
+use crate::record::{Keep, Spec};
+use crate::sampling;
+use crate::sandboxes::{Described, Sandboxes, Status};
 
 type Answer = Result<(StatusCode, Json<Value>)>;
 
@@ -46,8 +50,12 @@ struct AutoResume {
     enabled: bool,
 }
 
-pub async fn create(State(fleet): Shared, headers: HeaderMap, Json(asked): Json<Create>) -> Answer {
-    let mut template = fleet.templates.find(&asked.template)?;
+pub async fn create(
+    State(sandboxes): Shared,
+    headers: HeaderMap,
+    Json(asked): Json<Create>,
+) -> Answer {
+    let mut template = sandboxes.templates.find(&asked.template)?;
     if asked.cpu_count.is_some_and(|cpus| cpus != template.cpus) {
         return Err(Error::invalid(format_args!(
             "`cpuCount` was fixed at {} when {} booted; leave it out",
@@ -57,29 +65,31 @@ pub async fn create(State(fleet): Shared, headers: HeaderMap, Json(asked): Json<
     template.memory = asked.memory_mib.map_or(template.memory, |mib| u64::from(mib) << 20);
     template.env.extend(asked.env_vars.unwrap_or_default());
     let network = asked.network.unwrap_or_default();
-    let offered = fleet.settings.grants.network.as_ref();
     let spec = Spec {
-        policy: network.policy(asked.internet, offered, ramet_net::is_host)?,
+        policy: network.policy(asked.internet, sandboxes.network_offer())?,
         metadata: asked.metadata.unwrap_or_default(),
         pause_on_timeout: (asked.auto_pause == Some(true))
-            .then_some(Keep::memory(asked.auto_pause_memory)),
+            .then_some(Keep::from_memory_field(asked.auto_pause_memory)),
         resume_on_traffic: asked.auto_resume.is_some_and(|resume| resume.enabled),
         retention: asked.paused_retention_seconds,
+        created_from: template.clone(),
         template,
         network,
     };
     let idempotency_key = header(&headers, "idempotency-key").map(String::from);
-    let record = Record { idempotency_key, ..Record::new(spec, asked.timeout)? };
-    let record = fleet.call(|fleet| fleet.create(record)).await?;
-    Ok((StatusCode::CREATED, Json(view::detail(&fleet, &record))))
+    let create =
+        move |sandboxes: &Sandboxes| sandboxes.create(spec, asked.timeout, idempotency_key);
+    let created = sandboxes.blocking(create).await?;
+    Ok((StatusCode::CREATED, Json(view::detail(&sandboxes.settings, &created))))
 }
 
-pub async fn info(Named(guest): Named) -> Json<Value> {
-    Json(view::detail(&guest.fleet, &guest.sandbox.record()))
+pub async fn info(target: Target) -> Result<Json<Value>> {
+    let described = target.blocking(Sandboxes::describe).await?;
+    Ok(Json(view::detail(&target.sandboxes.settings, &described)))
 }
 
-pub async fn kill(named: Named) -> Result<StatusCode> {
-    named.call(|fleet, sandbox| fleet.kill(sandbox, "it was killed")).await?;
+pub async fn kill(target: Target) -> Result<StatusCode> {
+    target.blocking(Sandboxes::kill).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -91,17 +101,22 @@ pub struct Connect {
     _rest: NothingElse,
 }
 
-pub async fn connect(named: Named, Json(asked): Json<Connect>) -> Answer {
-    let keep = Keep::memory(asked.memory);
-    let woke = named.call(move |fleet, sandbox| fleet.resume(sandbox, asked.timeout, keep)).await?;
-    Ok((if woke { StatusCode::CREATED } else { StatusCode::OK }, info(named).await))
+pub async fn connect(target: Target, Json(asked): Json<Connect>) -> Answer {
+    let keep = Keep::from_memory_field(asked.memory);
+    let resume = move |all: &Sandboxes, sandbox: &_| all.resume(sandbox, asked.timeout, keep);
+    let code = match target.blocking(resume).await? {
+        Status::Paused => StatusCode::CREATED,
+        Status::Running => StatusCode::OK,
+    };
+    let described = Described::as_last_seen(&target.sandbox);
+    Ok((code, Json(view::detail(&target.sandboxes.settings, &described))))
 }
 
-pub async fn resume(named: Named, asked: Json<Connect>) -> Answer {
-    if named.0.sandbox.record().phase == Phase::Running {
-        return Err(Error::conflict(format_args!("sandbox {} is running", named.0.sandbox.id)));
+pub async fn resume(target: Target, asked: Json<Connect>) -> Answer {
+    if target.blocking(Sandboxes::describe).await?.status == Status::Running {
+        return Err(Error::conflict(format_args!("sandbox {} is running", target.sandbox.id)));
     }
-    connect(named, asked).await
+    connect(target, asked).await
 }
 
 #[derive(Deserialize)]
@@ -114,8 +129,12 @@ pub struct Pause {
     _rest: NothingElse,
 }
 
-pub async fn pause(named: Named, Json(asked): Json<Pause>) -> Result<StatusCode> {
-    named.call(move |fleet, sandbox| fleet.pause(sandbox, Keep::memory(asked.memory))).await?;
+pub async fn pause(target: Target, Json(asked): Json<Pause>) -> Result<StatusCode> {
+    target
+        .blocking(move |sandboxes, sandbox| {
+            sandboxes.pause(sandbox, Keep::from_memory_field(asked.memory))
+        })
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -124,11 +143,11 @@ pub struct Timeout {
     timeout: u32,
 }
 
-pub async fn set_timeout(named: Named, Json(asked): Json<Timeout>) -> Result<StatusCode> {
-    if named.0.sandbox.record().phase == Phase::Paused {
-        return Err(Error::conflict("a paused sandbox has no time-out; connect to it with one"));
-    }
-    adjust(named, move |record| record.deadline = deadline(Some(asked.timeout))).await
+pub async fn set_timeout(target: Target, Json(asked): Json<Timeout>) -> Result<StatusCode> {
+    target
+        .blocking(move |sandboxes, sandbox| sandboxes.set_timeout(sandbox, asked.timeout))
+        .await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 #[derive(Deserialize)]
@@ -137,20 +156,14 @@ pub struct Retention {
     paused_retention_seconds: Option<u32>,
 }
 
-pub async fn set_retention(named: Named, Json(asked): Json<Retention>) -> Result<StatusCode> {
-    adjust(named, move |record| record.spec.retention = asked.paused_retention_seconds).await
-}
-
-async fn adjust(
-    named: Named,
-    change: impl FnOnce(&mut Record) + Send + 'static,
-) -> Result<StatusCode> {
-    named.call(|fleet, sandbox| fleet.adjust(sandbox, change)).await?;
+pub async fn set_retention(target: Target, Json(asked): Json<Retention>) -> Result<StatusCode> {
+    let seconds = asked.paused_retention_seconds;
+    target.blocking(move |sandboxes, sandbox| sandboxes.set_retention(sandbox, seconds)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-pub async fn set_network(named: Named, Json(asked): Json<Update>) -> Result<StatusCode> {
-    named.call(|fleet, sandbox| fleet.set_network(sandbox, asked)).await?;
+pub async fn set_network(target: Target, Json(asked): Json<Update>) -> Result<StatusCode> {
+    target.blocking(|sandboxes, sandbox| sandboxes.set_network(sandbox, asked)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -160,12 +173,15 @@ pub struct Window {
     end: Option<i64>,
 }
 
-pub async fn usage(Named(guest): Named, Query(window): Query<Window>) -> Result<Json<Value>> {
-    let (now, record) = (Timestamp::now(), guest.sandbox.record());
+pub async fn usage(target: Target, Query(window): Query<Window>) -> Result<Json<Value>> {
+    let now = Timestamp::now();
+    let Described { record, status, .. } = target.blocking(Sandboxes::describe).await?;
+    let Target { sandboxes, sandbox } = target;
+    let guest = Guest { sandboxes, sandbox, purpose: Purpose::Monitoring };
     let window = window.start.unwrap_or(i64::MIN)..=window.end.unwrap_or(i64::MAX);
     let is_asked = |time: &Timestamp| window.contains(&time.as_second());
-    let fresh = Some(now).filter(|now| record.phase == Phase::Running && is_asked(now));
-    let samples = usage::history(&guest, fresh).await?.into_iter();
+    let fresh = (status == Status::Running && is_asked(&now)).then_some(now);
+    let samples = sampling::history(&guest, fresh).await?.into_iter();
     let samples = samples.filter(|(time, _)| is_asked(time));
     Ok(Json(samples.map(|(time, usage)| view::sample(&record, time, &usage)).collect()))
 }

@@ -5,9 +5,10 @@ use axum::http::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Named, Shared, view};
+use super::context::{Shared, Target};
+use super::view;
+use crate::error::{Error, Result};
 use crate::extract::{Json, NothingElse};
-use crate::{Error, Result};
 
 #[derive(Deserialize)]
 pub struct Save {
@@ -17,20 +18,24 @@ pub struct Save {
     _rest: NothingElse,
 }
 
-pub async fn create(named: Named, Json(asked): Json<Save>) -> Result<(StatusCode, Json<Value>)> {
+pub async fn create(target: Target, Json(asked): Json<Save>) -> Result<(StatusCode, Json<Value>)> {
     if asked.memory == Some(false) {
         return Err(Error::unsupported("a snapshot with `memory: false`; take a full one"));
     }
-    let snapshot = named.call(|fleet, sandbox| fleet.snapshot(sandbox, asked.name)).await?;
+    let snapshot =
+        target.blocking(|sandboxes, sandbox| sandboxes.snapshot(sandbox, asked.name)).await?;
     Ok((StatusCode::CREATED, Json(view::snapshot(&snapshot))))
 }
 
-pub async fn delete(State(fleet): Shared, Path(name): Path<String>) -> Result<StatusCode> {
-    fleet.call(move |fleet| fleet.templates.delete(&name)).await.map(|()| StatusCode::NO_CONTENT)
+pub async fn delete(State(sandboxes): Shared, Path(name): Path<String>) -> Result<StatusCode> {
+    sandboxes
+        .blocking(move |sandboxes| sandboxes.templates.delete(&name))
+        .await
+        .map(|()| StatusCode::NO_CONTENT)
 }
 
-pub async fn find(State(fleet): Shared, Path(name): Path<String>) -> Result<Json<Value>> {
-    Ok(Json(json!({ "templateID": fleet.templates.find(&name)?.name, "public": false })))
+pub async fn find(State(sandboxes): Shared, Path(name): Path<String>) -> Result<Json<Value>> {
+    Ok(Json(json!({ "templateID": sandboxes.templates.find(&name)?.name, "public": false })))
 }
 
 #[derive(Deserialize)]
@@ -41,10 +46,13 @@ pub struct Fork {
     _rest: NothingElse,
 }
 
-pub async fn fork(named: Named, Json(asked): Json<Fork>) -> Result<(StatusCode, Json<Value>)> {
+pub async fn fork(target: Target, Json(asked): Json<Fork>) -> Result<(StatusCode, Json<Value>)> {
     let count = asked.count.unwrap_or(1);
-    let forks = named.call(move |fleet, sandbox| fleet.fork(sandbox, count, asked.timeout)).await?;
-    let forks = forks.iter().map(|fork| json!({ "sandbox": view::detail(&named.0.fleet, fork) }));
+    let forks = target
+        .blocking(move |sandboxes, sandbox| sandboxes.fork(sandbox, count, asked.timeout))
+        .await?;
+    let settings = &target.sandboxes.settings;
+    let forks = forks.iter().map(|fork| json!({ "sandbox": view::detail(settings, fork) }));
     Ok((StatusCode::CREATED, Json(forks.collect())))
 }
 
@@ -56,9 +64,9 @@ pub struct Rewind {
     _rest: NothingElse,
 }
 
-pub async fn rewind(named: Named, Json(asked): Json<Rewind>) -> Result<Json<Value>> {
-    let to = asked.template.map(|name| named.0.fleet.templates.find(&name)).transpose()?;
-    let vm = named.call(|fleet, sandbox| fleet.rewind(sandbox, to)).await?;
+pub async fn rewind(target: Target, Json(asked): Json<Rewind>) -> Result<Json<Value>> {
+    let to = asked.template.map(|name| target.sandboxes.templates.find(&name)).transpose()?;
+    let vm = target.blocking(|sandboxes, sandbox| sandboxes.rewind(sandbox, to)).await?;
     let in_place = vm.restore.is_some_and(|restore| restore.rewound);
     Ok(Json(json!({ "inPlace": in_place, "timingsUs": vm.timings_us })))
 }

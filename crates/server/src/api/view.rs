@@ -4,38 +4,43 @@ use jiff::Timestamp;
 use ramet_protocol::files::Usage;
 use serde_json::{Value, json};
 
-use crate::fleet::{Fleet, Phase, Record, Snapshot};
+use crate::record::{Record, Snapshot};
+use crate::sandboxes::{Described, Status};
+use crate::settings::Settings;
 
 /// SDKs choose their features by the version of E2B's own agent. We have those of this one.
 const AGENT_VERSION: &str = "0.6.4";
 
 /// For lists, which carry no token.
-pub fn summary(record: &Record) -> Value {
-    let (spec, template) = (&record.spec, &record.spec.template);
+pub fn summary(Described { record, status, disk_bytes }: &Described) -> Value {
+    let spec = &record.spec;
+    let template = &spec.template;
     json!({
         "sandboxID": record.id,
         "templateID": template.name,
         "alias": template.name,
         "clientID": "ramet",
         "envdVersion": AGENT_VERSION,
-        "state": record.phase,
+        "state": status,
         "startedAt": record.started,
-        "endAt": record.deadline,
+        "endAt": record.paused_at.unwrap_or(record.deadline),
         "cpuCount": template.cpus,
         "memoryMB": template.memory >> 20,
-        "diskSizeMB": record.disk >> 20,
+        "diskSizeMB": disk_bytes >> 20,
         "metadata": spec.metadata,
         "pausedRetentionSeconds": spec.retention,
-        "expiresAt": record.due().filter(|_| record.phase == Phase::Paused),
+        "expiresAt": record.expiry().filter(|_| *status == Status::Paused),
     })
 }
 
-pub fn detail(fleet: &Fleet, record: &Record) -> Value {
-    let (mut view, spec) = (summary(record), &record.spec);
+pub fn detail(settings: &Settings, sandbox: &Described) -> Value {
+    let record = &sandbox.record;
+    let spec = &record.spec;
+    let mut view = summary(sandbox);
     let on_timeout = if spec.pause_on_timeout.is_some() { "pause" } else { "kill" };
-    view["domain"] = json!(fleet.settings.domain);
-    view["envdAccessToken"] = json!(record.token);
-    view["trafficAccessToken"] = json!(record.port_token);
+    view["domain"] = json!(settings.domain);
+    view["envdAccessToken"] = json!(record.token.reveal());
+    view["trafficAccessToken"] = json!(record.port_token.reveal());
     view["allowInternetAccess"] = json!(spec.policy.is_some());
     view["network"] = json!(spec.network);
     view["lifecycle"] = json!({ "onTimeout": on_timeout, "autoResume": spec.resume_on_traffic });

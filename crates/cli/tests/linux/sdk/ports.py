@@ -1,6 +1,7 @@
+import base64
 import socket
 
-from support import ADDRESS, Case, eventually, http, sh
+from support import ADDRESS, KEY, Case, eventually, http, sh
 
 # Answers with the request that it got. After an upgrade, it sends back every byte.
 SERVER = r"""#!/bin/sh
@@ -34,6 +35,25 @@ class Ports(Case):
             seen = http.get("/a%20b?c", headers={**route, **token}).text
             self.assertIn("GET /a%20b?c HTTP/1.1", seen)
             self.assertNotIn(sandbox.traffic_access_token, seen)
+
+        secrets = [KEY["X-API-Key"], sandbox.traffic_access_token, sandbox._envd_access_token]
+        for secret in [*secrets, self.create()._envd_access_token]:
+            basic = base64.b64encode(f"user:{secret}".encode()).decode()
+            headers = [
+                *{**by_name, **token}.items(),
+                ("Authorization", f"Bearer {secret}"),
+                ("Authorization", "Bearer theirs"),
+                ("Proxy-Authorization", f"Basic {basic}"),
+                ("X-API-Key", "theirs"),
+                ("X-API-Key", secret),
+                ("Cookie", f"a=1; key={secret}; b=2"),
+            ]
+            seen = http.get(f"/?x=1&key={secret}", headers=headers).text
+            self.assertNotIn(secret, seen)
+            self.assertNotIn(basic, seen)
+            for kept in ["GET /?x=1 HTTP", "Bearer theirs", "x-api-key: theirs", "a=1; b=2"]:
+                self.assertIn(kept, seen)
+
         closed = http.get("/", headers={"Host": sandbox.get_host(9), **token})
         self.assertEqual(closed.status_code, 502)
         self.assertIn("port is not open", closed.text)

@@ -3,9 +3,8 @@ which grants no network."""
 
 import json
 import sys
-from unittest import TestCase
 
-from e2b import Sandbox, SandboxException, SandboxState
+from e2b import Sandbox, SandboxState
 from support import sh
 
 if sys.argv[1] == "before":
@@ -26,10 +25,10 @@ else:
     states.pop(state["short"], None)
     assert states == {state["kept"]: SandboxState.RUNNING, state["paused"]: SandboxState.PAUSED}
     assert str(Sandbox.get_info(state["kept"]).end_at) == state["end"]
-    refused = TestCase().assertRaisesRegex
-    refused(SandboxException, "update_network", Sandbox.connect, state["paused"])
-    refused(SandboxException, "update_network", Sandbox.connect(state["kept"]).fork)
-    Sandbox.update_network(state["paused"], {})
+    for name in ["kept", "paused"]:
+        assert Sandbox.get_info(state[name]).allow_internet_access is False
+    (fork,) = Sandbox.connect(state["kept"]).fork()
+    fork.kill()
     with Sandbox.connect(state["kept"]) as kept, Sandbox.connect(state["paused"]) as paused:
         assert kept._envd_access_token == state["token"]
         command = kept.commands.connect(state["pid"])

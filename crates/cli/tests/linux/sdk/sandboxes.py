@@ -8,7 +8,7 @@ from e2b import (
     SandboxQuery,
     SandboxState,
 )
-from support import KEY, Case, eventually, http, sh
+from support import KEY, Case, eventually, http, rewind, sh
 
 
 def ids(**filters):
@@ -124,10 +124,6 @@ class Sandboxes(Case):
         copy = self.create("mine")
         self.assertEqual(sh(copy, "cat note; echo $A; echo changed > note"), "saved1")
 
-        def rewind(sandbox, **body):
-            path = f"/sandboxes/{sandbox.sandbox_id}/rewind"
-            return http.post(path, json=body, headers=KEY).raise_for_status().json()["inPlace"]
-
         self.assertTrue(rewind(copy))
         self.assertEqual(copy.files.read("note"), "saved")
         self.assertFalse(rewind(copy, templateID="warm"))
@@ -136,3 +132,13 @@ class Sandboxes(Case):
         self.assertTrue(Sandbox.delete_snapshot(snapshot.snapshot_id))
         self.assertFalse(Sandbox.delete_snapshot(snapshot.snapshot_id))
         self.assertRaisesRegex(SandboxException, "no template", Sandbox.create, "mine")
+
+        # With no body, each goes to what it was created from, even if that has been deleted.
+        rewind(copy)
+        self.assertEqual(copy.files.read("note"), "saved")
+        checkpoint = sandbox.create_snapshot().snapshot_id
+        self.addCleanup(Sandbox.delete_snapshot, checkpoint)
+        rewind(sandbox, templateID=checkpoint)
+        self.assertTrue(sandbox.files.exists("note"))
+        rewind(sandbox)
+        self.assertEqual(sh(sandbox, "ls; echo $A"), "1")

@@ -26,6 +26,12 @@ def sh(sandbox, script, **options):
     return sandbox.commands.run(script, **options).stdout.strip()
 
 
+def rewind(sandbox, **body):
+    """Returns whether it was done in place."""
+    path = f"/sandboxes/{sandbox.sandbox_id}/rewind"
+    return http.post(path, json=body, headers=KEY).raise_for_status().json()["inPlace"]
+
+
 class Case(unittest.TestCase):
     def create(self, template="warm", **options):
         sandbox = Sandbox.create(template, **options)

@@ -13,12 +13,13 @@ use ramet_protocol::service::{Event, Exec, Exit, Service, TerminalSize};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::Caller;
-use super::connect::{self, Incoming, Source};
-use crate::channel::{Channel, Guest};
+use super::caller::Caller;
+use super::connect::{self, Incoming, MessageStream};
+use crate::channel::Channel;
+use crate::error::{Error, Result};
 use crate::extract::{Json, NothingElse, header};
+use crate::guest::Guest;
 use crate::usage::Busy;
-use crate::{Error, Result};
 
 /// SDKs run everything through the first, and some images have only the second.
 const SHELLS: [&str; 2] = ["/bin/bash", "/bin/sh"];
@@ -78,10 +79,10 @@ enum Input {
 }
 
 #[derive(Deserialize)]
-pub struct About<T> {
+pub struct ProcessRequest<T> {
     process: Selector,
     #[serde(flatten)]
-    what: T,
+    details: T,
 }
 
 #[derive(Deserialize)]
@@ -110,7 +111,7 @@ enum Signal {
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Streamed {
-    Start(About<NothingElse>),
+    Start(ProcessRequest<NothingElse>),
     Data(WithInput),
     Keepalive {},
 }
@@ -155,8 +156,8 @@ pub async fn start(
 }
 
 pub async fn follow(Caller { guest, .. }: Caller, body: Body) -> Result<Response> {
-    let about: About<NothingElse> = Incoming::only(body).await?;
-    let (pid, label) = about.process.find(&guest).await?;
+    let request: ProcessRequest<NothingElse> = Incoming::only(body).await?;
+    let (pid, label) = request.process.find(&guest).await?;
     attach(&guest, Job::Follow { pid }, label.terminal).await?.map_err(|_| no_such(pid))
 }
 
@@ -184,7 +185,7 @@ struct Events {
     _busy: Busy,
 }
 
-impl Source for Events {
+impl MessageStream for Events {
     async fn next(&mut self) -> Result<Option<Value>> {
         let Some(channel) = &mut self.channel else { return Ok(None) };
         let data = |name: &str, bytes| json!({ "data": { name: BASE64_STANDARD.encode(bytes) } });
@@ -233,23 +234,25 @@ async fn jobs(guest: &Guest) -> Result<impl Iterator<Item = (u32, Label)> + use<
 
 pub async fn send_input(
     caller: Caller,
-    Json(about): Json<About<WithInput>>,
+    Json(request): Json<ProcessRequest<WithInput>>,
 ) -> Result<Json<Value>> {
-    feed(&caller.guest, about.process.pid(&caller.guest).await?, Some(about.what.input)).await
+    feed(&caller.guest, request.process.pid(&caller.guest).await?, Some(request.details.input))
+        .await
 }
 
 pub async fn close_stdin(
     caller: Caller,
-    Json(about): Json<About<NothingElse>>,
+    Json(request): Json<ProcessRequest<NothingElse>>,
 ) -> Result<Json<Value>> {
-    feed(&caller.guest, about.process.pid(&caller.guest).await?, None).await
+    feed(&caller.guest, request.process.pid(&caller.guest).await?, None).await
 }
 
 pub async fn stream_input(caller: Caller, body: Body) -> Result<Response> {
-    let (mut incoming, mut pid) = (Incoming::new(body), None);
+    let mut incoming = Incoming::new(body);
+    let mut pid = None;
     while let Some(message) = incoming.next().await? {
         match message {
-            Streamed::Start(about) => pid = Some(about.process.find(&caller.guest).await?.0),
+            Streamed::Start(request) => pid = Some(request.process.find(&caller.guest).await?.0),
             // A feed for each message, since an open one would keep all other input waiting.
             Streamed::Data(WithInput { input }) => {
                 let pid = pid.ok_or_else(|| Error::invalid("name the command before its input"))?;
@@ -261,14 +264,22 @@ pub async fn stream_input(caller: Caller, body: Body) -> Result<Response> {
     Ok(connect::single(&json!({})))
 }
 
-pub async fn signal(caller: Caller, Json(about): Json<About<WithSignal>>) -> Result<Json<Value>> {
-    let (pid, signal) = (about.process.pid(&caller.guest).await?, about.what.signal as i32);
+pub async fn signal(
+    caller: Caller,
+    Json(request): Json<ProcessRequest<WithSignal>>,
+) -> Result<Json<Value>> {
+    let pid = request.process.pid(&caller.guest).await?;
+    let signal = request.details.signal as i32;
     caller.guest.ask(Service::Signal { pid, signal }, Error::not_found).await?;
     Ok(Json(json!({})))
 }
 
-pub async fn resize(caller: Caller, Json(about): Json<About<WithTerminal>>) -> Result<Json<Value>> {
-    let (pid, size) = (about.process.pid(&caller.guest).await?, about.what.pty.into());
+pub async fn resize(
+    caller: Caller,
+    Json(request): Json<ProcessRequest<WithTerminal>>,
+) -> Result<Json<Value>> {
+    let pid = request.process.pid(&caller.guest).await?;
+    let size = request.details.pty.into();
     caller.guest.ask(Service::Resize { pid, size }, Error::not_found).await?;
     Ok(Json(json!({})))
 }

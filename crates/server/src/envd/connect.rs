@@ -13,9 +13,9 @@ use futures_util::{StreamExt, stream};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use crate::error::{Error, Result};
 use crate::extract::{self, Json, MAX_JSON, header};
-use crate::listener::Unhurried;
-use crate::{Error, Result};
+use crate::listener::MayStayUnread;
 
 const STREAM: &str = "application/connect+json";
 const LAST: u8 = 2;
@@ -23,7 +23,7 @@ const LAST: u8 = 2;
 const KEEPALIVE: Duration = Duration::from_secs(25);
 
 /// Refuses other encodings, and gives errors the form that Connect clients expect.
-pub async fn speak(request: Request, next: Next) -> Response {
+pub async fn middleware(request: Request, next: Next) -> Response {
     let kind = header(request.headers(), "content-type").unwrap_or_default();
     let is_stream = kind.starts_with(STREAM);
     if !is_stream && !kind.starts_with("application/json") {
@@ -70,7 +70,7 @@ pub fn single(message: &Value) -> Response {
     ([(CONTENT_TYPE, STREAM)], [envelope(0, message), last(None)].concat()).into_response()
 }
 
-pub trait Source: Send + 'static {
+pub trait MessageStream: Send + 'static {
     /// Must lose nothing if it is cancelled.
     fn next(&mut self) -> impl Future<Output = Result<Option<Value>>> + Send;
 
@@ -78,7 +78,7 @@ pub trait Source: Send + 'static {
 }
 
 /// The source is asked only as fast as the client reads, and is dropped when the client goes.
-pub fn respond<S: Source>(first: &Value, source: S) -> Response {
+pub fn respond<S: MessageStream>(first: &Value, source: S) -> Response {
     let rest = stream::unfold(Some(source), async |source| {
         let mut source = source?;
         Some(match tokio::time::timeout(KEEPALIVE, source.next()).await {
@@ -88,7 +88,8 @@ pub fn respond<S: Source>(first: &Value, source: S) -> Response {
         })
     });
     let messages = stream::iter([envelope(0, first)]).chain(rest).map(Ok::<_, Infallible>);
-    ([(CONTENT_TYPE, STREAM)], Extension(Unhurried), Body::from_stream(messages)).into_response()
+    ([(CONTENT_TYPE, STREAM)], Extension(MayStayUnread), Body::from_stream(messages))
+        .into_response()
 }
 
 /// The messages of a request.

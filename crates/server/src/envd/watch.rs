@@ -1,6 +1,5 @@
 //! Watches folders, for clients that hold a stream open and for those that poll.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use axum::body::Body;
@@ -10,27 +9,17 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
-use super::Caller;
-use super::connect::{self, Incoming, Source};
-use super::files::{describe, out_of_turn, reply};
-use crate::channel::Channel;
+use super::caller::Caller;
+use super::connect::{self, Incoming, MessageStream};
+use super::files::{describe, reply, unexpected_reply};
+use crate::error::{Error, Result};
 use crate::extract::Json;
+use crate::sandbox::Watcher;
 use crate::secret::random_id;
-use crate::{Error, Result};
 
-const MOST_WATCHERS: usize = 64;
+const MAX_WATCHERS: usize = 64;
 /// What one poll returns at most. The rest waits in the guest for the next.
-const MOST_BYTES: usize = 1 << 20;
-
-/// Those of one sandbox that are polled.
-#[derive(Default)]
-pub struct Watchers(Mutex<BTreeMap<String, Arc<Mutex<Watcher>>>>);
-
-struct Watcher {
-    channel: Channel,
-    /// Marks that were sent, and have not come back yet.
-    marks: usize,
-}
+const MAX_POLL_BYTES: usize = 1 << 20;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -42,24 +31,25 @@ pub struct Watch {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Named {
+pub struct WatcherRequest {
     watcher_id: String,
 }
 
 impl Watcher {
     async fn open(caller: Caller, Watch { path, recursive, include_entry }: Watch) -> Result<Self> {
         let request = Request::Watch { path, recursive, entries: include_entry };
-        Ok(Self { channel: caller.ask_files(request).await?.1, marks: 0 })
+        Ok(Self { channel: caller.ask_files(request).await?.1, marks_in_flight: 0 })
     }
 
     /// Every change up to now.
     async fn poll(&mut self) -> Result<Vec<Value>> {
         self.channel.send(&Request::Done).await?;
-        self.marks += 1;
-        let (mut events, enough) = (Vec::new(), self.channel.received + MOST_BYTES);
-        while self.marks > 0 && self.channel.received < enough {
+        self.marks_in_flight += 1;
+        let mut events = Vec::new();
+        let enough = self.channel.received + MAX_POLL_BYTES;
+        while self.marks_in_flight > 0 && self.channel.received < enough {
             match reply(self.channel.answer().await?)? {
-                Reply::Done => self.marks -= 1,
+                Reply::Done => self.marks_in_flight -= 1,
                 change => events.push(event(change)?),
             }
         }
@@ -67,7 +57,7 @@ impl Watcher {
     }
 }
 
-impl Source for Watcher {
+impl MessageStream for Watcher {
     async fn next(&mut self) -> Result<Option<Value>> {
         Ok(Some(json!({ "filesystem": event(reply(self.channel.receive().await?)?)? })))
     }
@@ -78,7 +68,7 @@ impl Source for Watcher {
 }
 
 fn event(reply: Reply) -> Result<Value> {
-    let Reply::Change { name, what, entry } = reply else { return Err(out_of_turn()) };
+    let Reply::Change { name, what, entry } = reply else { return Err(unexpected_reply()) };
     let kind = match what {
         Change::Created => "EVENT_TYPE_CREATE",
         Change::Written => "EVENT_TYPE_WRITE",
@@ -95,30 +85,31 @@ pub async fn stream(caller: Caller, body: Body) -> Result<Response> {
 }
 
 pub async fn create(caller: Caller, Json(watch): Json<Watch>) -> Result<Json<Value>> {
-    let (sandbox, id) = (caller.guest.sandbox.clone(), random_id());
+    let sandbox = caller.guest.sandbox.clone();
+    let id = random_id();
     let watcher = Watcher::open(caller, watch).await?;
-    let mut watchers = sandbox.watchers.0.lock().await;
-    if watchers.len() >= MOST_WATCHERS {
-        return Err(Error::full(format_args!(
-            "a sandbox may have {MOST_WATCHERS} watchers; stop one"
+    let mut watchers = sandbox.watchers.lock().await;
+    if watchers.len() >= MAX_WATCHERS {
+        return Err(Error::limit_reached(format_args!(
+            "a sandbox may have {MAX_WATCHERS} watchers; stop one"
         )));
     }
     watchers.insert(id.clone(), Arc::new(Mutex::new(watcher)));
     Ok(Json(json!({ "watcherId": id })))
 }
 
-pub async fn collect(caller: Caller, Json(named): Json<Named>) -> Result<Json<Value>> {
-    let watchers = &caller.guest.sandbox.watchers.0;
-    let watcher = watchers.lock().await.get(&named.watcher_id).cloned().ok_or_else(unknown)?;
+pub async fn collect(caller: Caller, Json(request): Json<WatcherRequest>) -> Result<Json<Value>> {
+    let watchers = &caller.guest.sandbox.watchers;
+    let watcher = watchers.lock().await.get(&request.watcher_id).cloned().ok_or_else(unknown)?;
     let events = watcher.lock().await.poll().await;
     if events.is_err() {
-        watchers.lock().await.remove(&named.watcher_id);
+        watchers.lock().await.remove(&request.watcher_id);
     }
     Ok(Json(json!({ "events": events? })))
 }
 
-pub async fn remove(caller: Caller, Json(named): Json<Named>) -> Result<Json<Value>> {
-    caller.guest.sandbox.watchers.0.lock().await.remove(&named.watcher_id).ok_or_else(unknown)?;
+pub async fn remove(caller: Caller, Json(request): Json<WatcherRequest>) -> Result<Json<Value>> {
+    caller.guest.sandbox.watchers.lock().await.remove(&request.watcher_id).ok_or_else(unknown)?;
     Ok(Json(json!({})))
 }
 

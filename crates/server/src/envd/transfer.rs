@@ -12,15 +12,15 @@ use ramet_protocol::files::{Reply, Request};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::Caller;
-use super::files::{describe, out_of_turn, reply};
+use super::caller::Caller;
+use super::files::{describe, reply, unexpected_reply};
 use crate::channel::Channel;
+use crate::error::{Error, Result};
 use crate::extract::{Json, Query, header, stalled};
 use crate::secret::Secret;
-use crate::{Error, Result};
 
 const CHUNK: usize = 256 << 10;
-const MOST_FILES: usize = 10_000;
+const MAX_FILES: usize = 10_000;
 
 #[derive(Deserialize)]
 pub struct Target {
@@ -70,7 +70,7 @@ pub async fn download(caller: Caller, Query(target): Query<Target>) -> Result<Re
         match next {
             Reply::Data(bytes) => Ok(Some((bytes, (None, channel)))),
             Reply::Done => Ok(None),
-            _ => Err(out_of_turn()),
+            _ => Err(unexpected_reply()),
         }
     });
     // A browser that opens a signed URL must not run what the guest wrote.
@@ -85,16 +85,21 @@ pub async fn upload(
     headers: HeaderMap,
     body: Body,
 ) -> Result<Json<Vec<Value>>> {
-    let most = caller.guest.fleet.settings.max_upload;
+    let settings = &caller.guest.sandboxes.settings;
+    let most = settings.max_upload;
+    let too_large = Error::too_large(format_args!(
+        "an upload may hold up to {most} bytes; raise {}",
+        settings.names.max_upload
+    ));
     let length = header(&headers, "content-length").and_then(|text| text.parse::<u64>().ok());
     if length.is_some_and(|length| length > most) {
-        return Err(over(most));
+        return Err(too_large);
     }
     let metadata = headers.iter().filter_map(|(name, value)| {
         Some((name.as_str().strip_prefix("x-metadata-")?.into(), value.to_str().ok()?.into()))
     });
     let channel = Caller { user: target.username, ..caller }.files().await?;
-    let mut upload = Upload { channel, metadata: metadata.collect(), most, left: most };
+    let mut upload = Upload { channel, metadata: metadata.collect(), too_large, left: most };
     let named =
         |path: Option<String>| path.ok_or_else(|| Error::invalid("name the file in `path`"));
     let body = body.into_data_stream();
@@ -104,12 +109,12 @@ pub async fn upload(
     else {
         return Ok(Json(vec![upload.write(named(target.path)?, body).await?]));
     };
-    // The parser hoards a body for as long as it is ready, and a compressed one always is.
-    let mut hoarded = 0;
+    // The parser buffers a body for as long as it is ready, and a compressed one always is.
+    let mut buffered = 0;
     let body = body.then(move |chunk| {
-        hoarded += chunk.as_ref().map_or(0, Bytes::len);
-        let is_enough = hoarded >= CHUNK;
-        hoarded %= CHUNK;
+        buffered += chunk.as_ref().map_or(0, Bytes::len);
+        let is_enough = buffered >= CHUNK;
+        buffered %= CHUNK;
         async move {
             if is_enough {
                 tokio::task::yield_now().await;
@@ -121,8 +126,8 @@ pub async fn upload(
     let mut parts = multer::Multipart::with_constraints(body, boundary, limits);
     let mut written = Vec::new();
     while let Some(part) = parts.next_field().await.map_err(broken)? {
-        if written.len() == MOST_FILES {
-            return Err(Error::too_large(format_args!("send up to {MOST_FILES} files at once")));
+        if written.len() == MAX_FILES {
+            return Err(Error::too_large(format_args!("send up to {MAX_FILES} files at once")));
         }
         // A path in the query wins, since that is the one that a signature covers.
         let path = target.path.clone().or_else(|| part.file_name().map(unescape));
@@ -139,8 +144,9 @@ fn unescape(name: &str) -> String {
 struct Upload {
     channel: Channel,
     metadata: BTreeMap<String, String>,
-    most: u64,
+    /// The bytes that may still come, and the refusal of any more.
     left: u64,
+    too_large: Error,
 }
 
 impl Upload {
@@ -150,32 +156,29 @@ impl Upload {
         mut chunks: impl Stream<Item = std::result::Result<Bytes, E>> + Unpin,
     ) -> Result<Value> {
         let start = Request::Write { path, metadata: self.metadata.clone() };
-        let mut is_heard = self.channel.send(&start).await.is_ok();
+        let mut all_sent = self.channel.send(&start).await.is_ok();
         // The body is read even after the guest has refused it, or the client would miss the answer.
         while let Some(chunk) = chunks.next().await {
             let chunk = chunk.map_err(broken)?;
-            self.left = self.left.checked_sub(chunk.len() as u64).ok_or_else(|| over(self.most))?;
+            self.left =
+                self.left.checked_sub(chunk.len() as u64).ok_or_else(|| self.too_large.clone())?;
             for piece in chunk.chunks(CHUNK) {
-                is_heard =
-                    is_heard && self.channel.send(&Request::Data(piece.into())).await.is_ok();
+                all_sent =
+                    all_sent && self.channel.send(&Request::Data(piece.into())).await.is_ok();
             }
         }
         // `Done` is what replaces the file, so it must not follow a piece that was lost.
-        if is_heard {
+        if all_sent {
             _ = self.channel.send(&Request::Done).await;
         }
         let Reply::Entry(entry) = reply(self.channel.answer().await?)? else {
-            return Err(out_of_turn());
+            return Err(unexpected_reply());
         };
-        let (name, path) = (&describe(&entry)["name"], &entry.path);
-        Ok(json!({ "name": name, "path": path, "type": "file", "metadata": entry.metadata }))
+        let name = &describe(&entry)["name"];
+        Ok(json!({ "name": name, "path": entry.path, "type": "file", "metadata": entry.metadata }))
     }
 }
 
 fn broken(why: impl std::error::Error + 'static) -> Error {
     stalled(&why).unwrap_or_else(|| Error::invalid(format_args!("cannot read the upload: {why}")))
-}
-
-fn over(most: u64) -> Error {
-    Error::too_large(format_args!("an upload may hold up to {most} bytes; raise --max-upload"))
 }

@@ -10,10 +10,11 @@ use ramet_protocol::service::Service;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::Caller;
-use crate::channel::{Channel, Guest};
+use super::caller::Caller;
+use crate::channel::Channel;
+use crate::error::{Error, Result};
 use crate::extract::Json;
-use crate::{Error, Result};
+use crate::guest::Guest;
 
 impl Caller {
     pub(super) async fn files(self) -> Result<Channel> {
@@ -30,7 +31,7 @@ impl Caller {
     async fn entry(self, request: Request) -> Result<Json<Value>> {
         match self.ask_files(request).await?.0 {
             Reply::Entry(entry) => Ok(Json(json!({ "entry": describe(&entry) }))),
-            _ => Err(out_of_turn()),
+            _ => Err(unexpected_reply()),
         }
     }
 }
@@ -48,7 +49,7 @@ pub fn reply(answer: Answer) -> Result<Reply> {
     })
 }
 
-pub fn out_of_turn() -> Error {
+pub fn unexpected_reply() -> Error {
     Error::failed("the guest's agent answered another question")
 }
 
@@ -80,7 +81,7 @@ pub fn describe(entry: &Entry) -> Value {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct At {
+pub struct PathRequest {
     path: String,
     depth: u32,
 }
@@ -91,11 +92,17 @@ pub struct Move {
     destination: String,
 }
 
-pub async fn stat(caller: Caller, Json(At { path, .. }): Json<At>) -> Result<Json<Value>> {
+pub async fn stat(
+    caller: Caller,
+    Json(PathRequest { path, .. }): Json<PathRequest>,
+) -> Result<Json<Value>> {
     caller.entry(Request::Stat { path }).await
 }
 
-pub async fn make_folder(caller: Caller, Json(At { path, .. }): Json<At>) -> Result<Json<Value>> {
+pub async fn make_folder(
+    caller: Caller,
+    Json(PathRequest { path, .. }): Json<PathRequest>,
+) -> Result<Json<Value>> {
     caller.entry(Request::MakeFolder { path }).await
 }
 
@@ -103,25 +110,31 @@ pub async fn rename(caller: Caller, Json(asked): Json<Move>) -> Result<Json<Valu
     caller.entry(Request::Move { from: asked.source, to: asked.destination }).await
 }
 
-pub async fn remove(caller: Caller, Json(At { path, .. }): Json<At>) -> Result<Json<Value>> {
+pub async fn remove(
+    caller: Caller,
+    Json(PathRequest { path, .. }): Json<PathRequest>,
+) -> Result<Json<Value>> {
     if path.is_empty() {
         return Err(Error::invalid("name the path to remove"));
     }
     caller.ask_files(Request::Remove { path }).await.map(|_| Json(json!({})))
 }
 
-pub async fn list(caller: Caller, Json(At { path, depth }): Json<At>) -> Result<Json<Value>> {
+pub async fn list(
+    caller: Caller,
+    Json(PathRequest { path, depth }): Json<PathRequest>,
+) -> Result<Json<Value>> {
     match caller.ask_files(Request::List { path, depth }).await?.0 {
         Reply::Entries(all) => {
             Ok(Json(json!({ "entries": Value::from_iter(all.iter().map(describe)) })))
         }
-        _ => Err(out_of_turn()),
+        _ => Err(unexpected_reply()),
     }
 }
 
 pub async fn usage(guest: &Guest) -> Result<Usage> {
     match (Caller { guest: guest.clone(), user: None }).ask_files(Request::Usage).await?.0 {
         Reply::Usage(usage) => Ok(usage),
-        _ => Err(out_of_turn()),
+        _ => Err(unexpected_reply()),
     }
 }
