@@ -13,8 +13,8 @@ use ramet_protocol::service::{Event, Exec, Exit, Service};
 use ramet_protocol::splice::Splice;
 use ramet_protocol::wire;
 
-/// How often to call [`Channel::nudge`] while nested guests may be running.
-pub(crate) const NUDGE_INTERVAL: Duration = Duration::from_millis(200);
+/// How often to call [`Channel::kick`] while nested guests may be running.
+pub(crate) const KICK_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Nothing moves except while one of its methods waits.
 #[derive(Debug)]
@@ -68,7 +68,7 @@ impl Channel {
     /// QEMU can drop the request for an interrupt that arrives just as a nested guest enters or
     /// exits. If that was the one-shot timer, the guest is never preempted again, until some other
     /// interrupt makes QEMU look at the APIC.
-    pub fn nudge(&mut self) {
+    pub fn kick(&mut self) {
         if let Some(stream) = self.mux.open() {
             self.mux.close(stream);
         }
@@ -88,14 +88,14 @@ impl Channel {
     }
 
     /// Sends a control message, and waits for the agent's next.
-    pub fn ask(&mut self, message: Control, limit: Duration) -> io::Result<Control> {
+    pub fn ask(&mut self, message: Control, timeout: Duration) -> io::Result<Control> {
         self.tell(message);
-        self.next_answer(limit)
+        self.next_answer(timeout)
     }
 
     /// Waits for the agent's next control message.
-    pub fn next_answer(&mut self, limit: Duration) -> io::Result<Control> {
-        let deadline = Instant::now() + limit;
+    pub fn next_answer(&mut self, timeout: Duration) -> io::Result<Control> {
+        let deadline = Instant::now() + timeout;
         loop {
             if let Some(answer) = self.answers.pop_front() {
                 return Ok(answer);
@@ -105,21 +105,24 @@ impl Channel {
     }
 
     /// Runs a command that takes no input.
-    pub fn run(&mut self, exec: Exec, limit: Duration) -> io::Result<Run> {
+    pub fn run(&mut self, exec: Exec, timeout: Duration) -> io::Result<Run> {
         let (mut ours, theirs) = UnixStream::pair()?;
         self.attach(theirs)?;
         wire::send(&ours, &Service::Exec(Box::new(exec)))?;
         ours.set_nonblocking(true)?;
-        let (deadline, mut bytes) = (Instant::now() + limit, Vec::new());
-        let mut nudged = Instant::now();
-        while ours.read_to_end(&mut bytes).is_err_and(|e| e.kind() == ErrorKind::WouldBlock) {
-            if nudged.elapsed() >= NUDGE_INTERVAL {
-                nudged = Instant::now();
-                self.nudge();
+        let deadline = Instant::now() + timeout;
+        let mut bytes = Vec::new();
+        let mut last_kick = Instant::now();
+        while ours.read_to_end(&mut bytes).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+        {
+            if last_kick.elapsed() >= KICK_INTERVAL {
+                last_kick = Instant::now();
+                self.kick();
             }
             self.turn_before(deadline)?;
         }
-        let (mut run, mut rest) = (Run::default(), &bytes[..]);
+        let mut run = Run::default();
+        let mut rest = &bytes[..];
         while !rest.is_empty() {
             match wire::receive(&mut rest)? {
                 Event::Stdout(text) | Event::Stderr(text) => run.output.extend(text),
@@ -131,9 +134,9 @@ impl Channel {
     }
 
     /// Asks the guest to power off, and waits until QEMU has hung up.
-    pub fn shut_down(&mut self, limit: Duration) -> io::Result<()> {
+    pub fn shut_down(&mut self, timeout: Duration) -> io::Result<()> {
         self.tell(Control::Shutdown);
-        let deadline = Instant::now() + limit;
+        let deadline = Instant::now() + timeout;
         loop {
             match self.turn_before(deadline) {
                 Ok(()) => {}
@@ -147,7 +150,7 @@ impl Channel {
         if Instant::now() >= deadline {
             return Err(io::Error::new(ErrorKind::TimedOut, "the agent did not answer in time"));
         }
-        self.turn(None, deadline.min(Instant::now() + NUDGE_INTERVAL)).map(drop)
+        self.turn(None, deadline.min(Instant::now() + KICK_INTERVAL)).map(drop)
     }
 
     /// Waits for something to move, until `deadline` at most. Returns whether `also` is readable.
@@ -156,8 +159,12 @@ impl Channel {
         let mut interest = Interest::IN;
         interest.set(Interest::OUT, !self.mux.output().is_empty());
         poll.watch(&self.socket, interest);
-        also.iter().for_each(|fd| poll.watch(fd, Interest::IN));
-        self.splices.iter().for_each(|(_, splice)| splice.watch(&self.mux, &mut poll));
+        if let Some(fd) = &also {
+            poll.watch(fd, Interest::IN);
+        }
+        for (_, splice) in &self.splices {
+            splice.watch(&self.mux, &mut poll);
+        }
         poll.until(deadline);
         let ready = poll.wait()?;
 
@@ -190,6 +197,11 @@ impl Channel {
         }
         Ok(())
     }
+}
+
+/// A command with no options.
+pub(crate) fn command(argv: &[&str]) -> Exec {
+    Exec { argv: argv.iter().map(Into::into).collect(), ..Exec::default() }
 }
 
 fn ended() -> io::Error {

@@ -7,7 +7,9 @@ use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
-use crate::{Error, Result, cannot};
+use rustix::process::Pid;
+
+use crate::error::{Error, HostFailure, Result, cannot};
 
 pub const SOCKET: &str = "socket";
 pub const PLAN: &str = "plan";
@@ -36,7 +38,7 @@ impl Folder<'_> {
     }
 
     /// The locked log, unless a host is starting, running or ending.
-    pub fn claim(self) -> Result<Option<File>> {
+    pub fn try_lock(self) -> Result<Option<File>> {
         let path = self.path(LOG);
         let log = File::options().append(true).create(true).open(&path);
         let log = log.map_err(cannot("open", &path))?;
@@ -53,7 +55,7 @@ impl Folder<'_> {
     }
 
     /// None if nothing listens.
-    pub fn dial(self) -> Result<Option<UnixStream>> {
+    pub fn connect(self) -> Result<Option<UnixStream>> {
         use io::ErrorKind::{ConnectionRefused, NotFound};
         match self.at_socket(UnixStream::connect) {
             Err(error) if matches!(error.kind(), ConnectionRefused | NotFound) => Ok(None),
@@ -67,18 +69,24 @@ impl Folder<'_> {
         open(format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd()))
     }
 
-    /// An error that ends with what the host last said.
-    pub fn failure(self, what: impl Into<String>) -> Error {
-        let tail = |name| {
-            let text = fs::read(self.path(name)).ok().filter(|text| !text.is_empty())?;
-            let text = String::from_utf8_lossy(&text);
-            let lines: Vec<_> = text.lines().collect();
-            let tail = lines[lines.len().saturating_sub(TAIL_LINES)..].join("\n");
-            Some(format!("\n{}:\n{}", self.path(name).display(), ramet_protocol::printable(&tail)))
-        };
-        Error::Host {
-            what: what.into(),
-            logs: [LOG, CONSOLE].into_iter().filter_map(tail).collect(),
-        }
+    /// That of the latest supervisor, which may have ended.
+    pub fn supervisor_pid(self) -> Option<Pid> {
+        let text = fs::read_to_string(self.path(PID)).ok()?;
+        text.parse().ok().filter(|pid| *pid > 1).and_then(Pid::from_raw)
     }
+
+    /// An error that ends with what the host last said.
+    pub fn failure(self, failure: HostFailure) -> Error {
+        let logs = [LOG, CONSOLE].into_iter().filter_map(|name| tail(&self.path(name))).collect();
+        Error::Host { failure, logs }
+    }
+}
+
+/// The last lines of a log, under its name. None if it is missing or empty.
+fn tail(log: &Path) -> Option<String> {
+    let text = fs::read(log).ok().filter(|text| !text.is_empty())?;
+    let text = String::from_utf8_lossy(&text);
+    let lines: Vec<_> = text.lines().collect();
+    let last = lines[lines.len().saturating_sub(TAIL_LINES)..].join("\n");
+    Some(format!("\n{}:\n{}", log.display(), ramet_protocol::printable(&last)))
 }

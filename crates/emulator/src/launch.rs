@@ -5,27 +5,21 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
-use std::time::Duration;
 
 use ramet_protocol::wire;
-use serde::{Deserialize, Serialize};
 
+use crate::config::Config;
+use crate::error::{HostFailure, Result, cannot};
 use crate::folder::{CONSOLE, DISK, Folder, INITRAMFS, PID, PLAN};
-use crate::greeting::Build;
+use crate::handshake::Build;
 use crate::machine::Spec;
-use crate::{Config, Result, Version, cannot, process, root};
+use crate::plan::Plan;
+use crate::version::Version;
+use crate::{process, root};
 
 const DISK_BYTES: u64 = 64 << 30;
 
-/// What the supervisor is to do. Paths are relative to the folder, in which it starts.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Plan {
-    pub spec: Spec,
-    pub idle: Duration,
-    pub build: Build,
-}
-
-/// Takes the claimed `log`. Returns the first connection in the new supervisor's queue.
+/// Takes the locked `log`. Returns the first connection in the new supervisor's queue.
 pub fn launch(config: &Config, build: Build, log: File) -> Result<UnixStream> {
     let folder = Folder(&config.folder);
     log.set_len(0).map_err(cannot("empty the log in", folder.0))?;
@@ -38,7 +32,7 @@ pub fn launch(config: &Config, build: Build, log: File) -> Result<UnixStream> {
     ensure_disk(folder)?;
     write(INITRAMFS, &root::build(config)?)?;
     let spec = Spec {
-        kernel: config.stock.kernel(),
+        kernel: config.assets.kernel(),
         initramfs: INITRAMFS.into(),
         // The other CPUs come online once the static keys are pinned.
         // QEMU reuses what it has translated only at the same address, so `norandmaps` makes every
@@ -50,11 +44,11 @@ pub fn launch(config: &Config, build: Build, log: File) -> Result<UnixStream> {
         memory: config.memory,
     };
     let mut plan = Vec::new();
-    wire::encode(&Plan { spec, idle: config.idle, build }, &mut plan);
+    wire::encode(&Plan { spec, idle_timeout: config.idle_timeout, build }, &mut plan);
     write(PLAN, &plan)?;
 
     let listener = folder.listen()?;
-    let first = folder.dial()?.ok_or_else(|| folder.failure("lost its socket as it started"))?;
+    let first = folder.connect()?.ok_or_else(|| folder.failure(HostFailure::DidNotStart))?;
     let binary = &config.ramet_binary;
     let mut command = Command::new(std::path::absolute(binary).map_err(cannot("find", binary))?);
     command

@@ -71,7 +71,7 @@ impl Machine {
             .args(["-chardev", "socket,id=monitor,fd=1", "-mon", "monitor"])
             .stdin(OwnedFd::from(theirs))
             .stdout(OwnedFd::from(their_monitor));
-        process::tether(&mut command);
+        process::kill_with_parent(&mut command);
         let qemu = command.spawn().map_err(|error| {
             let fix = "install QEMU (on Debian, the package qemu-system-x86)";
             io::Error::new(error.kind(), format!("cannot run {QEMU}: {error}; {fix}"))

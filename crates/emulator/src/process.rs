@@ -21,13 +21,13 @@ pub fn detach(command: &mut Command) {
 }
 
 /// The signals that ask for an orderly end, as at a logout or a shutdown of the real machine.
-pub const END_SIGNALS: [libc::c_int; 3] = [libc::SIGTERM, libc::SIGINT, libc::SIGHUP];
+pub const TERMINATION_SIGNALS: [libc::c_int; 3] = [libc::SIGTERM, libc::SIGINT, libc::SIGHUP];
 
-/// The child is killed when the thread that spawns it ends. It leaves [`END_SIGNALS`] to its parent,
+/// The child is killed when the thread that spawns it ends. It leaves [`TERMINATION_SIGNALS`] to its parent,
 /// since a service manager sends them to both at once.
-pub fn tether(command: &mut Command) {
+pub fn kill_with_parent(command: &mut Command) {
     let parent = process::getpid();
-    let blocked = create_sigset(&END_SIGNALS).expect("the signals exist");
+    let blocked = create_sigset(&TERMINATION_SIGNALS).expect("the signals exist");
     let set_up = move || {
         // SAFETY: the set is initialized, and the old one is not asked for.
         unsafe { libc::sigprocmask(libc::SIG_BLOCK, &raw const blocked, std::ptr::null_mut()) };

@@ -5,7 +5,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use crate::{Config, Result, cannot};
+use crate::config::Config;
+use crate::error::{Result, cannot};
 
 pub const RAMET: &str = "/bin/ramet";
 /// Every loader searches one of these unasked, wherever this machine keeps its libraries.
@@ -16,13 +17,16 @@ pub fn build(config: &Config) -> Result<Vec<u8>> {
     let mut files = vec![(config.ramet_binary.clone(), PathBuf::from(RAMET))];
     files.extend(config.extra_files.iter().cloned());
     let mut libraries = Vec::new();
-    for (program, _) in files.iter().filter(|(file, _)| mode(file).is_ok_and(|m| m & 0o111 != 0)) {
-        libraries.extend(libraries_of(program)?);
+    for (file, _) in &files {
+        let is_executable = mode(file)? & 0o111 != 0;
+        if is_executable {
+            libraries.extend(libraries_of(file)?);
+        }
     }
     libraries.sort();
     libraries.dedup();
 
-    let mut archive = config.stock.host_initramfs()?;
+    let mut archive = config.assets.host_initramfs()?;
     archive.link(LIBRARIES_ALIAS, "lib")?;
     for (outside, inside) in files.iter().chain(&libraries) {
         let content = fs::read(outside).map_err(cannot("read", outside))?;

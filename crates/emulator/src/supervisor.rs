@@ -4,6 +4,7 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::ops::ControlFlow;
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::ExitCode;
@@ -18,36 +19,44 @@ use ramet_protocol::wire;
 use rustix::process::{Resource, Rlimit};
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use crate::channel::NUDGE_INTERVAL;
+use crate::channel::{KICK_INTERVAL, command};
 use crate::folder::{INITRAMFS, PLAN, SOCKET};
-use crate::greeting::{Answer, Hello, Status};
-use crate::launch::Plan;
+use crate::handshake::{Answer, Hello, Status};
 use crate::machine::Machine;
-use crate::process::END_SIGNALS;
+use crate::plan::Plan;
+use crate::process::TERMINATION_SIGNALS;
 use crate::root::RAMET;
+use crate::timeouts::{BOOT_TIMEOUT, POWER_OFF_TIMEOUT, STOP_VMS_TIMEOUT};
 use crate::version::Version;
 
-pub const BOOT_LIMIT: Duration = Duration::from_secs(120);
-pub const SHUTDOWN_LIMIT: Duration = STOP_VMS_LIMIT.saturating_add(POWER_OFF_LIMIT);
-const STOP_VMS_LIMIT: Duration = Duration::from_secs(300);
-const POWER_OFF_LIMIT: Duration = Duration::from_secs(30);
-const BUSY_LIMIT: Duration = Duration::from_secs(60);
-/// Callers greet as soon as they connect. One that misses this dials again.
-const GREETING_LIMIT: Duration = Duration::from_secs(2);
+/// Ramet's home folder inside the host.
+const HOME: &str = "/store";
+const BUSY_CHECK_TIMEOUT: Duration = Duration::from_secs(60);
+/// Callers send their `Hello` as soon as they connect. One that misses this connects again.
+const HELLO_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The whole of `ramet __emulator VERSION`.
 pub fn supervise() -> ExitCode {
     // After a failure it closes last, since callers read the log as soon as it does.
     let mut listener = None;
-    let result = take_listener().and_then(|taken| {
-        let open = listener.insert(taken);
-        launchers_version().check().map_err(io::Error::other)?;
-        let mut supervisor = Supervisor::boot()?;
-        supervisor.serve(open)?;
-        listener = None;
-        supervisor.shut_down()
-    });
-    result.map_err(|error| eprintln!("{error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    match run(&mut listener) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("{error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(listener: &mut Option<UnixListener>) -> io::Result<()> {
+    let listening = listener.insert(take_listener()?);
+    launchers_version().check().map_err(io::Error::other)?;
+    let most = rustix::process::getrlimit(Resource::Nofile).maximum;
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+    let mut supervisor = Supervisor::boot()?;
+    supervisor.serve(listening)?;
+    *listener = None;
+    supervisor.shut_down()
 }
 
 fn launchers_version() -> Version {
@@ -60,15 +69,13 @@ fn take_listener() -> io::Result<UnixListener> {
     listener.local_addr().map_err(|_| io::Error::other("only Ramet itself runs this command"))?;
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
     listener.set_nonblocking(true)?;
-    let most = rustix::process::getrlimit(Resource::Nofile).maximum;
-    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
     Ok(listener)
 }
 
 struct Supervisor {
     plan: Plan,
     machine: Machine,
-    /// Whether one of the [`END_SIGNALS`] has arrived.
+    /// Whether one of the [`TERMINATION_SIGNALS`] has arrived.
     signalled: Arc<AtomicBool>,
 }
 
@@ -76,28 +83,19 @@ impl Supervisor {
     fn boot() -> io::Result<Self> {
         let plan: Plan = wire::receive(File::open(PLAN)?)?;
         let signalled = Arc::new(AtomicBool::new(false));
-        for signal in END_SIGNALS {
+        for signal in TERMINATION_SIGNALS {
             signal_hook::flag::register(signal, signalled.clone())?;
         }
         let mut machine = Machine::start(&plan.spec)?;
-        let deadline = Instant::now() + BOOT_LIMIT;
-        let identity =
-            Identity { hostname: "ramet-host".into(), machine_id: random()?, boot_id: random()? };
-        let wake = Wake {
-            entropy: random()?,
-            clock: None,
-            identity: Some(identity),
-            defaults: None,
-            added_memory: Vec::new(),
-            network: false,
-        };
-        match machine.channel.ask(Control::Wake(Box::new(wake)), BOOT_LIMIT)? {
+        let deadline = Instant::now() + BOOT_TIMEOUT;
+        match machine.channel.ask(Control::Wake(Box::new(first_wake()?)), BOOT_TIMEOUT)? {
             Control::Awake(Ok(_)) => fs::remove_file(INITRAMFS)?,
             other => return Err(io::Error::other(format!("the agent answered {other:?}"))),
         }
-        let clock = Exec { program: Program::Tool, detach: true, ..command(&["follow-rtc"]) };
+        let follow_rtc = Exec { program: Program::Tool, detach: true, ..command(&["follow-rtc"]) };
         let cpus = plan.spec.cpus.to_string();
-        for step in [clock, command(&["sh", "-c", include_str!("setup.sh"), "setup", &cpus])] {
+        let set_up = command(&["sh", "-c", include_str!("setup.sh"), "setup", &cpus]);
+        for step in [follow_rtc, set_up] {
             let run = machine.channel.run(step, deadline - Instant::now())?;
             if let Some(exit) = run.exit.filter(|exit| *exit != Exit::Code(0)) {
                 let output = String::from_utf8_lossy(&run.output);
@@ -109,33 +107,34 @@ impl Supervisor {
 
     /// Returns when the host should end.
     fn serve(&mut self, listener: &UnixListener) -> io::Result<()> {
-        let (mut used, mut ticked) = (Instant::now(), Instant::now());
+        let mut last_used = Instant::now();
+        let mut last_kick = Instant::now();
         while !self.signalled.load(Ordering::Relaxed) {
             let channel = &mut self.machine.channel;
-            let in_use = channel.streams() > 0;
+            let was_in_use = channel.streams() > 0;
             // Past the limit, callers wait in the listener's queue.
-            let door = (channel.streams() < MAX_STREAMS).then(|| listener.as_fd());
-            let knocked = channel.turn(door, ticked + NUDGE_INTERVAL)?;
-            if in_use {
-                used = Instant::now();
+            let accepting = (channel.streams() < MAX_STREAMS).then(|| listener.as_fd());
+            let has_caller = channel.turn(accepting, last_kick + KICK_INTERVAL)?;
+            if was_in_use {
+                last_used = Instant::now();
             }
-            if knocked && let Ok((caller, _)) = listener.accept() {
-                if !self.answer(caller) {
-                    return Ok(());
+            if has_caller && let Ok((caller, _)) = listener.accept() {
+                if self.answer(caller).is_break() {
+                    break;
                 }
-            } else if ticked.elapsed() >= NUDGE_INTERVAL {
-                ticked = Instant::now();
-                channel.nudge();
+            } else if last_kick.elapsed() >= KICK_INTERVAL {
+                last_kick = Instant::now();
+                channel.kick();
                 // With its folder removed, nobody could reach the host, or stop it.
                 if fs::symlink_metadata(SOCKET).is_err() {
-                    return Ok(());
+                    break;
                 }
-                if used.elapsed() > self.plan.idle {
+                if last_used.elapsed() > self.plan.idle_timeout {
                     // Nobody is admitted between this answer and the end, so no VM can start.
-                    if !self.busy() {
-                        return Ok(());
+                    if !self.is_busy() {
+                        break;
                     }
-                    used = Instant::now();
+                    last_used = Instant::now();
                 }
             }
         }
@@ -148,56 +147,69 @@ impl Supervisor {
         // No call that is under way may start a VM after they have been listed.
         channel.close_streams();
         // A host that has hung is not worth the long wait.
-        channel.run(command(&["true"]), POWER_OFF_LIMIT)?;
-        match channel.run(command(&[RAMET, "__stop-all", "/store"]), STOP_VMS_LIMIT) {
+        channel.run(command(&["true"]), POWER_OFF_TIMEOUT)?;
+        match channel.run(command(&[RAMET, "__stop-all", HOME]), STOP_VMS_TIMEOUT) {
             Ok(run) => eprint!("{}", String::from_utf8_lossy(&run.output)),
             Err(error) => eprintln!("cannot shut down the VMs: {error}"),
         }
-        channel.shut_down(POWER_OFF_LIMIT)
+        channel.shut_down(POWER_OFF_TIMEOUT)
     }
 
-    /// Returns whether the host goes on. A caller that fails harms only itself.
-    fn answer(&mut self, caller: UnixStream) -> bool {
-        let hello = caller.set_read_timeout(Some(GREETING_LIMIT));
-        let mut admitted = false;
-        let answer = match hello.and_then(|()| wire::receive(&caller)) {
+    /// Breaks if the host should end. A caller that fails harms only itself.
+    fn answer(&mut self, caller: UnixStream) -> ControlFlow<()> {
+        let hello =
+            caller.set_read_timeout(Some(HELLO_TIMEOUT)).and_then(|()| wire::receive(&caller));
+        let reply = |answer: Answer| wire::send(&caller, &answer);
+        match hello {
+            // This is the only refusal that the first release understands.
+            Ok(Hello::Stream(build, Version::FIRST)) if build == self.plan.build => {
+                _ = reply(Answer::OtherBuildInUse);
+            }
             Ok(Hello::Stream(build, version)) if build == self.plan.build => {
-                admitted = version == Version::CURRENT;
-                // This is the only refusal that the first release understands.
-                if version == Version::FIRST {
-                    Answer::Stale
-                } else {
-                    Answer::Version(Version::CURRENT)
+                if reply(Answer::Version(Version::CURRENT)).is_ok() && version == Version::CURRENT {
+                    _ = self.machine.channel.attach(caller);
                 }
             }
-            Ok(Hello::Stream(..)) if self.busy() => Answer::Stale,
-            Ok(Hello::Stream(..) | Hello::Stop) => return false,
-            Ok(Hello::Status) => Answer::Status(Status {
-                pid: std::process::id(),
-                cpus: self.plan.spec.cpus,
-                memory: self.plan.spec.memory,
-                streams: self.machine.channel.streams(),
-            }),
-            Err(_) => return true,
-        };
-        if wire::send(&caller, &answer).is_ok() && admitted {
-            _ = self.machine.channel.attach(caller);
+            Ok(Hello::Stream(..)) if self.is_busy() => _ = reply(Answer::OtherBuildInUse),
+            Ok(Hello::Stream(..) | Hello::Stop) => return ControlFlow::Break(()),
+            Ok(Hello::Status) => _ = reply(Answer::Status(self.status())),
+            Err(_) => {}
         }
-        true
+        ControlFlow::Continue(())
+    }
+
+    fn status(&self) -> Status {
+        Status {
+            pid: std::process::id(),
+            cpus: self.plan.spec.cpus,
+            memory: self.plan.spec.memory,
+            streams: self.machine.channel.streams(),
+        }
     }
 
     /// When in doubt it is, since ending the host ends its VMs.
-    fn busy(&mut self) -> bool {
+    fn is_busy(&mut self) -> bool {
+        const NO_LIVE_VMS: Exit = Exit::Code(1);
         let channel = &mut self.machine.channel;
-        channel.streams() > 0 || {
-            let run = channel.run(command(&[RAMET, "__busy", "/store"]), BUSY_LIMIT);
-            !run.is_ok_and(|run| run.exit == Some(Exit::Code(1)))
+        if channel.streams() > 0 {
+            return true;
         }
+        let check = channel.run(command(&[RAMET, "__busy", HOME]), BUSY_CHECK_TIMEOUT);
+        !check.is_ok_and(|run| run.exit == Some(NO_LIVE_VMS))
     }
 }
 
-fn command(argv: &[&str]) -> Exec {
-    Exec { argv: argv.iter().map(Into::into).collect(), ..Exec::default() }
+fn first_wake() -> io::Result<Wake> {
+    let identity =
+        Identity { hostname: "ramet-host".into(), machine_id: random()?, boot_id: random()? };
+    Ok(Wake {
+        entropy: random()?,
+        clock: None,
+        identity: Some(identity),
+        defaults: None,
+        added_memory: Vec::new(),
+        network: false,
+    })
 }
 
 fn random<const N: usize>() -> io::Result<[u8; N]> {

@@ -16,12 +16,12 @@ pub fn khz() -> u128 {
 
 /// The time and the counter together: of several tries, the one that was least disturbed.
 fn reading() -> (Instant, u64) {
-    let one = |_| {
+    let measure = |_| {
         let before = Instant::now();
         // SAFETY: every x86-64 CPU has the instruction, and it touches no memory.
         let count = unsafe { std::arch::x86_64::_rdtsc() };
         (before.elapsed(), before, count)
     };
-    let (_, time, count) = (0..16).map(one).min().expect("there are tries");
+    let (_, time, count) = (0..16).map(measure).min().expect("there are tries");
     (time, count)
 }

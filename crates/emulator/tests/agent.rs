@@ -17,7 +17,7 @@ use ramet_protocol::{VERSION, wire};
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
 use rustix::thread::UnshareFlags;
 
-const LIMIT: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 struct Guest {
     machine: Machine,
@@ -46,9 +46,9 @@ impl Guest {
     }
 
     fn boot_in(folder: tempfile::TempDir, qemu: &[&str]) -> Self {
-        let (stock, path) = (common::stock(), |name| folder.path().join(name));
+        let (assets, path) = (common::assets(), |name| folder.path().join(name));
         let spec = Spec {
-            kernel: stock.kernel(),
+            kernel: assets.kernel(),
             initramfs: path("initramfs"),
             options: "memhp_default_state=online".into(),
             disk: path("disk"),
@@ -56,17 +56,17 @@ impl Guest {
             cpus: 1,
             memory: 256 << 20,
         };
-        fs::write(&spec.initramfs, stock.initramfs().unwrap()).unwrap();
+        fs::write(&spec.initramfs, assets.initramfs().unwrap()).unwrap();
         ramet_guest::format_disk(&spec.disk, 1 << 30).unwrap();
         let machine = Machine::start_with(&spec, qemu).unwrap();
         let mut guest = Self { machine, spec, _folder: folder };
         guest.wake(wake("first")).unwrap();
-        guest.apply(&stock.builtin_layer().unwrap());
+        guest.apply(&assets.builtin_layer().unwrap());
         guest
     }
 
     fn wake(&mut self, wake: Wake) -> Result<(), String> {
-        match self.machine.channel.ask(Control::Wake(wake.into()), LIMIT).unwrap() {
+        match self.machine.channel.ask(Control::Wake(wake.into()), TIMEOUT).unwrap() {
             Control::Awake(outcome) => outcome.map(|version| assert_eq!(version, VERSION)),
             other => panic!("{other:?}"),
         }
@@ -74,7 +74,7 @@ impl Guest {
 
     fn freeze(&mut self) {
         assert_eq!(
-            self.machine.channel.ask(Control::Freeze, LIMIT).unwrap(),
+            self.machine.channel.ask(Control::Freeze, TIMEOUT).unwrap(),
             Control::Frozen(Ok(()))
         );
     }
@@ -88,7 +88,7 @@ impl Guest {
     }
 
     fn with<T: Send>(&mut self, on: &UnixStream, talk: impl FnOnce(&UnixStream) -> T + Send) -> T {
-        on.set_read_timeout(Some(LIMIT)).and(on.set_write_timeout(Some(LIMIT))).unwrap();
+        on.set_read_timeout(Some(TIMEOUT)).and(on.set_write_timeout(Some(TIMEOUT))).unwrap();
         std::thread::scope(|scope| {
             let talker = scope.spawn(|| talk(on));
             while !talker.is_finished() {
@@ -115,7 +115,7 @@ impl Guest {
     }
 
     fn run(&mut self, exec: Exec) -> (String, Exit) {
-        let run = self.machine.channel.run(exec, LIMIT).unwrap();
+        let run = self.machine.channel.run(exec, TIMEOUT).unwrap();
         (String::from_utf8(run.output).unwrap(), run.exit.unwrap())
     }
 
@@ -244,7 +244,7 @@ fn a_layer_may_replace_mount_points_and_survives_a_shutdown() {
     guest.apply(&layer);
     guest.apply(&layer);
     guest.sh("[ -c /dev/null -a ! -e /run/file ]");
-    guest.machine.channel.shut_down(LIMIT).unwrap();
+    guest.machine.channel.shut_down(TIMEOUT).unwrap();
 
     guest.machine = Machine::start(&guest.spec).unwrap();
     guest.wake(wake("again")).unwrap();
@@ -264,16 +264,19 @@ fn a_flush_reaches_the_disk_and_a_stuck_one_holds_nothing_up() {
     guest.sh("head -c 8000000 /dev/zero > /slow");
     guest.machine.channel.tell(Control::Flush);
     assert_eq!(guest.sh("echo alive"), "alive\n");
-    let overtaken = guest.machine.channel.ask(Control::Freeze, LIMIT).unwrap();
+    let overtaken = guest.machine.channel.ask(Control::Freeze, TIMEOUT).unwrap();
     assert!(matches!(overtaken, Control::Flushed(Err(_))), "{overtaken:?}");
-    assert_eq!(guest.machine.channel.next_answer(LIMIT).unwrap(), Control::Frozen(Ok(())));
+    assert_eq!(guest.machine.channel.next_answer(TIMEOUT).unwrap(), Control::Frozen(Ok(())));
     guest.machine.channel.tell(Control::Thaw);
     set_write_limit(&mut guest, "max");
 
     // The flush of a frozen guest, and then a power cut.
     guest.sh("echo kept > /file; sleep 999 > /dev/null 2>&1 &");
     guest.freeze();
-    assert_eq!(guest.machine.channel.ask(Control::Flush, LIMIT).unwrap(), Control::Flushed(Ok(())));
+    assert_eq!(
+        guest.machine.channel.ask(Control::Flush, TIMEOUT).unwrap(),
+        Control::Flushed(Ok(()))
+    );
     guest.machine.kill();
     guest.machine = Machine::start(&guest.spec).unwrap();
     guest.wake(wake("again")).unwrap();

@@ -55,7 +55,8 @@ impl Host {
         let binary = folder.path().join("ramet");
         fs::copy(env::current_exe().unwrap(), &binary).unwrap();
         let home = folder.path().join("longer than a socket's address, ".repeat(4));
-        let mut config = Config { memory: 512 << 20, ..Config::new(home, common::stock(), binary) };
+        let mut config =
+            Config { memory: 512 << 20, ..Config::new(home, common::assets(), binary) };
         adjust(&mut config);
         Self { emulator: Emulator::new(config), folder }
     }
@@ -136,7 +137,10 @@ fn a_new_build_replaces_the_host_only_when_it_is_not_busy() {
 }
 
 fn an_idle_host_with_two_cpus_ends_itself() {
-    let host = Host::new(|config| (config.cpus, config.idle) = (2, Duration::ZERO));
+    let host = Host::new(|config| {
+        config.cpus = 2;
+        config.idle_timeout = Duration::ZERO;
+    });
     assert_eq!(host.sh("nproc"), "2\n");
     let ended = (0..600).any(|_| {
         thread::sleep(Duration::from_millis(200));
@@ -160,7 +164,7 @@ fn a_caller_refuses_a_supervisor_of_another_version() {
         let folder = tempfile::tempdir().unwrap();
         let listener = UnixListener::bind(folder.path().join("socket")).unwrap();
         let config =
-            Config::new(folder.path().into(), common::stock(), env::current_exe().unwrap());
+            Config::new(folder.path().into(), common::assets(), env::current_exe().unwrap());
         let caller = thread::spawn(|| Emulator::new(config).connect(&Service::Tcp { port: 1 }));
         let (mut stream, _) = listener.accept().unwrap();
         stream.write_all(answer).unwrap();

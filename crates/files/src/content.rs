@@ -10,7 +10,7 @@ use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
 
-use crate::node::BUFFER;
+use crate::node::BUFFER_SIZE;
 use crate::temporary::TemporaryFile;
 
 pub(crate) struct Content {
@@ -24,9 +24,9 @@ impl Content {
         // A file such as `/proc/kmsg` would wait for ever at its end.
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let mut file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
-        let mut start = Vec::with_capacity(BUFFER);
-        (&file).take(BUFFER as u64).read_to_end(&mut start)?;
-        if start.len() < BUFFER {
+        let mut start = Vec::with_capacity(BUFFER_SIZE);
+        (&file).take(BUFFER_SIZE as u64).read_to_end(&mut start)?;
+        if start.len() < BUFFER_SIZE {
             return Ok(Self { size: start.len() as u64, bytes: Box::new(Cursor::new(start)) });
         }
         if let Some(size) = true_size(&file)? {
@@ -40,10 +40,10 @@ impl Content {
     }
 }
 
-/// The size of a file that holds at least [`BUFFER`] bytes, if its content ends where `stat` says.
+/// The size of a file that holds at least [`BUFFER_SIZE`] bytes, if its content ends where `stat` says.
 fn true_size(file: &File) -> io::Result<Option<u64>> {
     let size = file.metadata()?.len();
-    if size < BUFFER as u64 {
+    if size < BUFFER_SIZE as u64 {
         return Ok(None);
     }
     let is_true = match file.read_at(&mut [0; 2], size - 1) {

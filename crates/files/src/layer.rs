@@ -11,9 +11,10 @@ use rustix::fs::{CWD, Timespec, XattrFlags, lremovexattr, lsetxattr};
 use rustix::io::Errno;
 
 use crate::entry::{Entry, Kind};
+use crate::error::{invalid, with_path};
+use crate::node;
 use crate::reader::Reader;
-use crate::written::Written;
-use crate::{about, invalid, node};
+use crate::written::WrittenPaths;
 
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &str = ".wh..wh..opq";
@@ -23,12 +24,16 @@ const ENTRIES_PER_COMMIT: u64 = 4096;
 
 /// Applies the uncompressed layer `input` on top of `root`. Links resolve as if `root` were `/`.
 pub fn apply_layer(input: impl Read, root: &Path) -> io::Result<()> {
-    let mut reader = Reader::new(BufReader::with_capacity(node::BUFFER, input));
-    let mut layer =
-        Layer { root, written: Written::default(), parent: None, buffer: vec![0; node::BUFFER] };
+    let mut reader = Reader::new(BufReader::with_capacity(node::BUFFER_SIZE, input));
+    let mut layer = Layer {
+        root,
+        written: WrittenPaths::default(),
+        parent: None,
+        buffer: vec![0; node::BUFFER_SIZE],
+    };
     for count in 1u64.. {
         let Some(entry) = reader.next_entry()? else { break };
-        layer.apply(&entry, &mut reader).map_err(about(&entry.path))?;
+        layer.apply(&entry, &mut reader).map_err(with_path(&entry.path))?;
         if count.is_multiple_of(ENTRIES_PER_COMMIT) {
             File::open(root)?.sync_all()?;
         }
@@ -39,31 +44,40 @@ pub fn apply_layer(input: impl Read, root: &Path) -> io::Result<()> {
 struct Layer<'a> {
     root: &'a Path,
     /// Whiteouts hide only what lower layers made.
-    written: Written,
+    written: WrittenPaths,
     parent: Option<Parent>,
     buffer: Vec<u8>,
 }
 
 /// The folder of the latest entry. Neighbours share it, which saves resolving it and putting its time back.
 struct Parent {
-    spelled: PathBuf,
+    archive_path: PathBuf,
     resolved: PathBuf,
     /// None while it is not a folder.
     mtime: Option<Timespec>,
 }
 
+/// What to do about a parent folder that does not exist. A whiteout must not bring it into being.
+#[derive(PartialEq)]
+enum IfMissing {
+    Create,
+    Leave,
+}
+
 impl Layer<'_> {
     fn apply(&mut self, entry: &Entry, content: &mut Reader<impl Read>) -> io::Result<()> {
-        let spelled = clean(&entry.path);
-        let (Some(parent), Some(name)) = (spelled.parent(), spelled.file_name()) else {
+        let archive_path = normalize(&entry.path);
+        let (Some(parent), Some(name)) = (archive_path.parent(), archive_path.file_name()) else {
             if entry.kind != Kind::Folder {
                 return Err(invalid("the root must be a folder"));
             }
             self.leave_parent()?;
-            return set_metadata(self.root, entry, true);
+            remove_xattrs(self.root)?;
+            return set_metadata(self.root, entry);
         };
         let hidden = name.as_bytes().strip_prefix(WHITEOUT);
-        let parent = self.enter_parent(parent, hidden.is_none())?;
+        let if_missing = if hidden.is_some() { IfMissing::Leave } else { IfMissing::Create };
+        let parent = self.enter_parent(parent, if_missing)?;
         match hidden {
             Some(_) if name == OPAQUE => return ignore_missing(self.hide_children(&parent)),
             Some(b"" | b"." | b"..") => return Err(invalid("this whiteout names no file")),
@@ -78,7 +92,9 @@ impl Layer<'_> {
         match self.create(&path, entry, content) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
                 merged = entry.kind == Kind::Folder && path.symlink_metadata()?.is_dir();
-                if !merged {
+                if merged {
+                    remove_xattrs(&path)?;
+                } else {
                     remove(&path)?;
                     self.create(&path, entry, content)?;
                 }
@@ -86,9 +102,13 @@ impl Layer<'_> {
             result => result?,
         }
         if !matches!(entry.kind, Kind::HardLink(_)) {
-            set_metadata(&path, entry, merged)?;
+            set_metadata(&path, entry)?;
         }
-        self.written.add(&path, entry.kind == Kind::Folder && !merged);
+        if entry.kind == Kind::Folder && !merged {
+            self.written.add_new_folder(&path);
+        } else {
+            self.written.add(&path);
+        }
         Ok(())
     }
 
@@ -101,7 +121,7 @@ impl Layer<'_> {
         let Kind::HardLink(target) = &entry.kind else {
             return node::create(CWD, path, &entry.kind, content, &mut self.buffer);
         };
-        let target = clean(target);
+        let target = normalize(target);
         let (parent, name) = target
             .parent()
             .zip(target.file_name())
@@ -109,28 +129,32 @@ impl Layer<'_> {
         fs::hard_link(resolve(self.root, parent)?.join(name), path)
     }
 
-    fn enter_parent(&mut self, spelled: &Path, create: bool) -> io::Result<PathBuf> {
-        if let Some(parent) = self
-            .parent
-            .as_ref()
-            .filter(|parent| parent.spelled == spelled && parent.mtime.is_some())
+    fn enter_parent(&mut self, archive_path: &Path, if_missing: IfMissing) -> io::Result<PathBuf> {
+        if let Some(parent) = &self.parent
+            && parent.archive_path == archive_path
+            && parent.mtime.is_some()
         {
             return Ok(parent.resolved.clone());
         }
         self.leave_parent()?;
-        let resolved = resolve(self.root, spelled)?;
-        if create && !resolved.is_dir() {
+        let resolved = resolve(self.root, archive_path)?;
+        if if_missing == IfMissing::Create && !resolved.is_dir() {
             let missing = resolved.ancestors().take_while(|folder| !folder.exists()).last();
             DirBuilder::new().recursive(true).mode(0o755).create(&resolved)?;
-            missing.into_iter().for_each(|top| self.written.add(top, true));
+            if let Some(top) = missing {
+                self.written.add_new_folder(top);
+            }
         }
         let mtime = resolved
             .metadata()
             .ok()
             .filter(fs::Metadata::is_dir)
             .map(|status| Timespec { tv_sec: status.mtime(), tv_nsec: status.mtime_nsec() });
-        self.parent =
-            Some(Parent { spelled: spelled.to_owned(), resolved: resolved.clone(), mtime });
+        self.parent = Some(Parent {
+            archive_path: archive_path.to_owned(),
+            resolved: resolved.clone(),
+            mtime,
+        });
         Ok(resolved)
     }
 
@@ -161,27 +185,31 @@ impl Layer<'_> {
 }
 
 fn ignore_missing(result: io::Result<()>) -> io::Result<()> {
-    result.or_else(|error| {
-        if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) {
+    match result {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
             Ok(())
-        } else {
-            Err(error)
         }
-    })
+        other => other,
+    }
 }
 
 fn remove(path: &Path) -> io::Result<()> {
     if path.symlink_metadata()?.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
 }
 
+/// A folder that a layer lists again gets that layer's attributes, and no others.
+fn remove_xattrs(path: &Path) -> io::Result<()> {
+    for name in node::xattr_names(path)? {
+        lremovexattr(path, name)?;
+    }
+    Ok(())
+}
+
 /// The owner goes first, because changing it clears set-ID bits and capabilities.
-fn set_metadata(path: &Path, entry: &Entry, existed: bool) -> io::Result<()> {
+fn set_metadata(path: &Path, entry: &Entry) -> io::Result<()> {
     lchown(path, Some(entry.uid), Some(entry.gid))?;
     if !matches!(entry.kind, Kind::Symlink(_)) {
         fs::set_permissions(path, Permissions::from_mode(entry.mode))?;
-    }
-    if existed {
-        node::xattr_names(path)?.iter().try_for_each(|name| lremovexattr(path, name))?;
     }
     for (name, value) in entry.xattrs.iter().filter(|(name, _)| node::is_portable(name)) {
         match lsetxattr(path, name, value, XattrFlags::empty()) {
@@ -194,16 +222,16 @@ fn set_metadata(path: &Path, entry: &Entry, existed: bool) -> io::Result<()> {
 }
 
 /// Makes an archive's path relative and unable to climb, by its spelling alone.
-pub fn clean(path: &Path) -> PathBuf {
-    let mut clean = PathBuf::new();
+pub fn normalize(path: &Path) -> PathBuf {
+    let mut normal = PathBuf::new();
     for component in path.components() {
         match component {
-            Component::Normal(name) => clean.push(name),
-            Component::ParentDir => drop(clean.pop()),
+            Component::Normal(name) => normal.push(name),
+            Component::ParentDir => drop(normal.pop()),
             _ => {}
         }
     }
-    clean
+    normal
 }
 
 /// Follows the links in `path` as if `root` were `/`. Unlike the kernel's resolution, it goes on past what is missing.

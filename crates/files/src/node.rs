@@ -12,10 +12,10 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Timespec, Timestamps};
 use rustix::io::Errno;
 
 use crate::entry::Kind;
-use crate::invalid;
+use crate::error::invalid;
 use crate::reader::Reader;
 
-pub(crate) const BUFFER: usize = 256 << 10;
+pub(crate) const BUFFER_SIZE: usize = 256 << 10;
 /// Linux's limit on an attribute's value, and on the list of a file's attributes.
 const XATTR_MAX: usize = 64 << 10;
 

@@ -12,8 +12,9 @@ use rustix::fs::{FileType, Timespec, major, minor};
 
 use crate::content::Content;
 use crate::entry::{Entry, Kind};
+use crate::error::with_path;
+use crate::node;
 use crate::writer::Writer;
-use crate::{about, node};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Purpose {
@@ -55,19 +56,20 @@ pub fn walk(
             }
             io::Result::Ok(())
         };
-        step().map_err(about(&path))?;
+        step().map_err(with_path(&path))?;
     }
     Ok(())
 }
 
 fn write_tree(source: &Path, top: &Path, purpose: Purpose, output: impl Write) -> io::Result<()> {
-    let mut writer = Writer::new(BufWriter::with_capacity(node::BUFFER, output));
+    let mut writer = Writer::new(BufWriter::with_capacity(node::BUFFER_SIZE, output));
     let mut first_names: HashMap<(u64, u64), PathBuf> = HashMap::new();
     walk(source, |path, status| {
-        let name: PathBuf =
-            top.iter().chain(path.strip_prefix(source).map_err(io::Error::other)?).collect();
+        let relative = path.strip_prefix(source).map_err(io::Error::other)?;
+        let name: PathBuf = top.iter().chain(relative).collect();
         let inode = (status.dev(), status.ino());
-        let (major, minor) = (major(status.rdev()), minor(status.rdev()));
+        let major = major(status.rdev());
+        let minor = minor(status.rdev());
         let kind = match FileType::from_raw_mode(status.mode()) {
             FileType::Directory => Kind::Folder,
             FileType::Socket | FileType::Unknown => return Ok(()),

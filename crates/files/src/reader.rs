@@ -11,10 +11,10 @@ use std::path::PathBuf;
 use rustix::fs::Timespec;
 use tar::{EntryType, Header};
 
-use crate::entry::{Entry, Kind, XATTR_PREFIX, padding};
-use crate::records::{Records, number};
-use crate::sparse::{self, Map};
-use crate::{about, invalid};
+use crate::entry::{BLOCK, Entry, Kind, padding};
+use crate::error::{invalid, with_path};
+use crate::records::{PaxRecords, number};
+use crate::sparse::{self, SparseMap};
 
 /// For all the extension records of one entry together.
 const MAX_EXTENSIONS: u64 = 1 << 20;
@@ -23,35 +23,25 @@ const MAX_EXTENSIONS: u64 = 1 << 20;
 pub struct Reader<R> {
     input: R,
     /// What is left of the content, from `position` on.
-    content: Map,
+    content: SparseMap,
     position: u64,
     padding: u64,
 }
 
 impl<R: Read> Reader<R> {
     pub fn new(input: R) -> Self {
-        Self { input, content: Map::default(), position: 0, padding: 0 }
+        Self { input, content: SparseMap::default(), position: 0, padding: 0 }
     }
 
     /// The next entry. At the end it drains the input, so that a source that checks itself gets to do so.
     pub fn next_entry(&mut self) -> io::Result<Option<Entry>> {
-        let mut records = Records::default();
+        let mut records = PaxRecords::default();
         let mut budget = MAX_EXTENSIONS;
         while let Some(header) = self.next_header()? {
-            let key: &[u8] = match header.entry_type() {
-                EntryType::GNULongName => b"path",
-                EntryType::GNULongLink => b"linkpath",
-                EntryType::XHeader | EntryType::XGlobalHeader => b"",
-                _ => {
-                    let mut entry = decode(&header, &records)?;
-                    self.begin(entry.size());
-                    if let Kind::File { size } = &mut entry.kind {
-                        self.read_map(&header, &records).map_err(about(&entry.path))?;
-                        *size = self.content.size;
-                    }
-                    return Ok(Some(entry));
-                }
-            };
+            use EntryType::{GNULongLink, GNULongName, XGlobalHeader, XHeader};
+            if !matches!(header.entry_type(), GNULongName | GNULongLink | XHeader | XGlobalHeader) {
+                return self.begin_entry(&header, &records).map(Some);
+            }
             let size = header.entry_size()?;
             budget = budget
                 .checked_sub(size.max(1))
@@ -60,13 +50,12 @@ impl<R: Read> Reader<R> {
             let mut data = Vec::new();
             self.read_to_end(&mut data)?;
             match header.entry_type() {
-                EntryType::XGlobalHeader => {}
-                EntryType::XHeader => records
+                GNULongName => records.add_gnu_name("path", &data),
+                GNULongLink => records.add_gnu_name("linkpath", &data),
+                XHeader => records
                     .add_pax(&data)
                     .ok_or_else(|| invalid("a tar extension record is malformed"))?,
-                _ => records
-                    .0
-                    .push((key.to_vec(), data.into_iter().take_while(|&byte| byte != 0).collect())),
+                _ => {}
             }
         }
         io::copy(&mut self.input, &mut io::sink())?;
@@ -81,24 +70,41 @@ impl<R: Read> Reader<R> {
     /// Passes over the hole that comes next, if one does, and returns where it ends.
     pub(crate) fn skip_hole(&mut self) -> Option<u64> {
         let end = self.hole_end();
-        (std::mem::replace(&mut self.position, end) < end).then_some(end)
+        let is_at_hole = self.position < end;
+        self.position = end;
+        is_at_hole.then_some(end)
     }
 
     fn hole_end(&self) -> u64 {
         self.content.extents.front().map_or(self.content.size, |extent| extent.start)
     }
 
+    fn begin_entry(&mut self, header: &Header, records: &PaxRecords) -> io::Result<Entry> {
+        let mut entry = decode(header, records)?;
+        self.begin(entry.size());
+        if let Kind::File { size } = &mut entry.kind {
+            self.read_map(header, records).map_err(with_path(&entry.path))?;
+            *size = self.content.size;
+        }
+        Ok(entry)
+    }
+
     fn begin(&mut self, size: u64) {
-        (self.content, self.position, self.padding) = (Map::dense(size), 0, padding(size));
+        self.content = SparseMap::dense(size);
+        self.position = 0;
+        self.padding = padding(size);
     }
 
     /// If the file that has just begun is sparse, what it stores is spread out by its map.
-    fn read_map(&mut self, header: &Header, records: &Records) -> io::Result<()> {
+    fn read_map(&mut self, header: &Header, records: &PaxRecords) -> io::Result<()> {
         let mut stored = (&mut self.input).take(self.content.size);
         let map = if header.entry_type() == EntryType::GNUSparse {
-            Some(Map::of_gnu(header.as_gnu().ok_or_else(sparse::malformed)?, stored.get_mut())?)
+            Some(SparseMap::of_gnu(
+                header.as_gnu().ok_or_else(sparse::malformed)?,
+                stored.get_mut(),
+            )?)
         } else {
-            Map::of_pax(records, &mut stored)?
+            SparseMap::of_pax(records, &mut stored)?
         };
         match map {
             Some(map) if map.stored() != stored.limit() => return Err(sparse::malformed()),
@@ -116,16 +122,17 @@ impl<R: Read> Reader<R> {
         }
         self.position = self.content.size;
         // Some image builders stop right after the last file's content, with no padding or end mark.
-        io::copy(&mut (&mut self.input).take(std::mem::take(&mut self.padding)), &mut io::sink())?;
+        let padding = std::mem::take(&mut self.padding);
+        io::copy(&mut self.input.by_ref().take(padding), &mut io::sink())?;
         let mut header = Header::new_old();
-        let filled =
-            io::copy(&mut (&mut self.input).take(512), &mut &mut header.as_mut_bytes()[..])?;
+        let mut block = header.as_mut_bytes().as_mut_slice();
+        let filled = io::copy(&mut self.input.by_ref().take(BLOCK), &mut block)?;
         if filled == 0 || header.as_bytes().iter().all(|&byte| byte == 0) {
             return Ok(None);
         }
         let mut expected = header.clone();
         expected.set_cksum();
-        if filled < 512 || header.cksum().ok() != expected.cksum().ok() {
+        if filled < BLOCK || header.cksum().ok() != expected.cksum().ok() {
             return Err(invalid("this is not a tar archive, or it is damaged"));
         }
         Ok(Some(header))
@@ -158,12 +165,12 @@ impl<R: Read> Read for Reader<R> {
 fn time(text: &[u8]) -> io::Result<Timespec> {
     let mut parts = text.splitn(2, |&byte| byte == b'.');
     let tv_sec = number(parts.next().unwrap_or_default())?;
-    let nanos: Vec<u8> =
-        parts.next().unwrap_or_default().iter().copied().chain([b'0'; 9]).take(9).collect();
+    let mut nanos = parts.next().unwrap_or_default().to_vec();
+    nanos.resize(9, b'0');
     Ok(Timespec { tv_sec, tv_nsec: number::<u32>(&nanos)?.into() })
 }
 
-fn decode(header: &Header, records: &Records) -> io::Result<Entry> {
+fn decode(header: &Header, records: &PaxRecords) -> io::Result<Entry> {
     let record = |key: &str| records.get(key);
     // Writers leave the fields that they have no use for empty.
     let field = |raw: &[u8], value: io::Result<u64>| {
@@ -186,7 +193,8 @@ fn decode(header: &Header, records: &Records) -> io::Result<Entry> {
         as_path(record("GNU.sparse.name").or(record("path")).unwrap_or(&header.path_bytes()));
     let link = as_path(record("linkpath").unwrap_or(&header.link_name_bytes().unwrap_or_default()));
     let device = |number: io::Result<Option<u32>>| number.ok().flatten().unwrap_or(0);
-    let (major, minor) = (|| device(header.device_major()), || device(header.device_minor()));
+    let major = || device(header.device_major());
+    let minor = || device(header.device_minor());
     let kind = match header.entry_type() {
         EntryType::Regular if path.as_os_str().as_bytes().ends_with(b"/") => Kind::Folder,
         EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => Kind::File {
@@ -217,12 +225,6 @@ fn decode(header: &Header, records: &Records) -> io::Result<Entry> {
                 Timespec { tv_sec: field(&raw.mtime, header.mtime())?.cast_signed(), tv_nsec: 0 }
             }
         },
-        xattrs: records
-            .0
-            .iter()
-            .filter_map(|(key, value)| {
-                Some((OsStr::from_bytes(key.strip_prefix(XATTR_PREFIX)?).to_owned(), value.clone()))
-            })
-            .collect(),
+        xattrs: records.xattrs(),
     })
 }

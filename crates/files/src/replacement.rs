@@ -8,7 +8,7 @@ use std::path::Path;
 use rustix::fs::{self, AtFlags, FallocateFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::node::BUFFER;
+use crate::node::BUFFER_SIZE;
 use crate::temporary::TemporaryFile;
 
 /// The next content of a file. If it is dropped, the file stays as it was.
@@ -74,16 +74,16 @@ impl<'a> Replacement<'a> {
         let mut target = File::from(fs::openat(self.folder, self.name, flags, Mode::empty())?);
         let length = self.file().metadata()?.len();
         // With its room reserved, the copy cannot run out of space halfway.
-        match fs::fallocate(&target, FallocateFlags::KEEP_SIZE, 0, length) {
-            Err(error @ (Errno::NOSPC | Errno::DQUOT)) => return Err(error.into()),
-            _ => {}
+        let reserved = fs::fallocate(&target, FallocateFlags::KEEP_SIZE, 0, length);
+        if let Err(error @ (Errno::NOSPC | Errno::DQUOT)) = reserved {
+            return Err(error.into());
         }
-        let mut content = BufReader::with_capacity(BUFFER, self.file());
+        let mut content = BufReader::with_capacity(BUFFER_SIZE, self.file());
         content.rewind()?;
         // The kernel's own files want their value in one `write`, which `io::copy` does not promise.
         while let chunk @ [_, ..] = content.fill_buf()? {
             target.write_all(chunk)?;
-            content.consume(BUFFER);
+            content.consume(BUFFER_SIZE);
         }
         if target.metadata()?.len() > length {
             target.set_len(length)?;

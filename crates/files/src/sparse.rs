@@ -7,8 +7,8 @@ use std::ops::Range;
 use tar::{GnuExtSparseHeader, GnuHeader, GnuSparseHeader};
 
 use crate::entry::padding;
-use crate::invalid;
-use crate::records::{Records, number};
+use crate::error::invalid;
+use crate::records::{PaxRecords, number};
 
 /// 16 bytes of memory each.
 const MAX_EXTENTS: usize = 1 << 18;
@@ -17,15 +17,19 @@ const MAX_LINE: usize = 20;
 
 /// Which parts of a file the archive holds. The rest reads as zeros.
 #[derive(Default)]
-pub(crate) struct Map {
+pub(crate) struct SparseMap {
     pub size: u64,
     /// In ascending order, and none is empty.
     pub extents: VecDeque<Range<u64>>,
 }
 
-impl Map {
+impl SparseMap {
     pub fn dense(size: u64) -> Self {
-        Self { size, extents: (size > 0).then_some(0..size).into_iter().collect() }
+        let mut extents = VecDeque::new();
+        if size > 0 {
+            extents.push_back(0..size);
+        }
+        Self { size, extents }
     }
 
     /// `input` is at the end of `header`, which further blocks of the map may follow.
@@ -34,8 +38,8 @@ impl Map {
             Self { size: header.real_size().map_err(|_| malformed())?, ..Self::default() };
         let mut add = |slots: &[GnuSparseHeader]| {
             slots.iter().take_while(|slot| !slot.is_empty()).try_for_each(|slot| {
-                let (offset, length) =
-                    slot.offset().ok().zip(slot.length().ok()).ok_or_else(malformed)?;
+                let offset = slot.offset().map_err(|_| malformed())?;
+                let length = slot.length().map_err(|_| malformed())?;
                 map.add(offset, length)
             })
         };
@@ -52,7 +56,7 @@ impl Map {
 
     /// None if the file is not sparse. Form 1.0 has its map at the start of `content`.
     pub fn of_pax(
-        records: &Records,
+        records: &PaxRecords,
         content: &mut io::Take<impl Read>,
     ) -> io::Result<Option<Self>> {
         let size = records.get("GNU.sparse.realsize").or_else(|| records.get("GNU.sparse.size"));
@@ -74,7 +78,8 @@ impl Map {
                     .flat_map(|list| list.split(|&byte| byte == b','))
                     .map(number);
                 while let Some(offset) = numbers.next() {
-                    map.add(offset?, numbers.next().ok_or_else(malformed)??)?;
+                    let length = numbers.next().ok_or_else(malformed)?;
+                    map.add(offset?, length?)?;
                 }
             }
             _ => return Err(invalid("its sparse form is newer than 1.0")),
@@ -90,7 +95,10 @@ impl Map {
     fn add(&mut self, offset: u64, length: u64) -> io::Result<()> {
         let in_order = self.extents.back().is_none_or(|last| last.end <= offset);
         let end = offset.checked_add(length).filter(|&end| in_order && end <= self.size);
-        self.extents.extend(Some(offset..end.ok_or_else(malformed)?).filter(|_| length > 0));
+        let end = end.ok_or_else(malformed)?;
+        if length > 0 {
+            self.extents.push_back(offset..end);
+        }
         if self.extents.len() > MAX_EXTENTS {
             return Err(invalid(format!("it is a sparse file in over {MAX_EXTENTS} pieces")));
         }
@@ -100,7 +108,8 @@ impl Map {
 
 /// A decimal number and its newline.
 fn line(input: &mut impl Read) -> io::Result<u64> {
-    let (mut digits, mut byte) = (Vec::new(), [0]);
+    let mut digits = Vec::new();
+    let mut byte = [0];
     while digits.len() <= MAX_LINE {
         input.read_exact(&mut byte).map_err(cut_off)?;
         match byte {

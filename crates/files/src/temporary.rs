@@ -72,7 +72,7 @@ impl TemporaryFile {
     pub fn scratch() -> io::Result<Self> {
         let path = std::env::temp_dir();
         let create = |folder: File| Self::new_in(folder.as_fd(), Mode::RUSR | Mode::WUSR);
-        File::open(&path).and_then(create).map_err(crate::about(&path))
+        File::open(&path).and_then(create).map_err(crate::error::with_path(&path))
     }
 
     /// Gives the file the name `target` in `folder`, where it was made, replacing what has that name.

@@ -13,12 +13,14 @@ use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Times
 use rustix::io::Errno;
 
 use crate::entry::{Entry, Kind};
+use crate::error::{invalid, with_path};
+use crate::node;
 use crate::pack::top_name;
 use crate::reader::Reader;
 use crate::replacement::Replacement;
 use crate::temporary::TemporaryName;
-use crate::{about, invalid, node};
 
+const PATH_MAX: usize = 4096;
 const FOLDER: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 
 /// Unpacks `input` as `cp -R SOURCE DESTINATION` would place it: inside `destination` if that is a
@@ -28,17 +30,17 @@ const FOLDER: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLO
 /// Without it, any archive is unpacked into the folder `destination`. Files belong to the caller,
 /// set-ID bits are dropped, and device nodes are refused. Each file is replaced whole or not at all.
 pub fn unpack(input: impl Read, source: Option<&Path>, destination: &Path) -> io::Result<()> {
-    let mut reader = Reader::new(BufReader::with_capacity(node::BUFFER, input));
+    let mut reader = Reader::new(BufReader::with_capacity(node::BUFFER_SIZE, input));
     // A source that does not exist should leave no trace, so wait for its first entry.
     let mut next = reader.next_entry()?;
     let mut target =
-        Target::open(source.and_then(top_name), destination).map_err(about(destination))?;
+        Target::open(source.and_then(top_name), destination).map_err(with_path(destination))?;
     while let Some(entry) = next {
         // Packing makes none, and each of its pieces could take a block of the disk for a few bytes.
         if source.is_some() && reader.is_sparse() {
-            return Err(about(&entry.path)(invalid("it is sparse, which was not asked for")));
+            return Err(with_path(&entry.path)(invalid("it is sparse, which was not asked for")));
         }
-        target.write(&entry, &mut reader).map_err(about(&entry.path))?;
+        target.write(&entry, &mut reader).map_err(with_path(&entry.path))?;
         next = reader.next_entry()?;
     }
     target.close_folders(None)
@@ -51,8 +53,14 @@ struct Target<'a> {
     /// The name under `root` that the caller gave, unless the destination is `root` itself.
     destination_file: Option<&'a Path>,
     /// New folders that are still being filled, outermost first. They get their mode and time afterwards.
-    open_folders: Vec<(PathBuf, Mode, Timespec)>,
+    open_folders: Vec<OpenFolder>,
     buffer: Vec<u8>,
+}
+
+struct OpenFolder {
+    path: PathBuf,
+    mode: Mode,
+    mtime: Timespec,
 }
 
 impl<'a> Target<'a> {
@@ -78,14 +86,14 @@ impl<'a> Target<'a> {
             rename,
             destination_file: destination_file.map(Path::new),
             open_folders: Vec::new(),
-            buffer: vec![0; node::BUFFER],
+            buffer: vec![0; node::BUFFER_SIZE],
         })
     }
 
     /// Where an archive's path goes, relative to the root.
     fn place(&self, path: &Path) -> io::Result<PathBuf> {
         if path.components().any(|component| component == Component::ParentDir)
-            || path.as_os_str().len() > 4096
+            || path.as_os_str().len() > PATH_MAX
         {
             return Err(invalid("it leads outside the destination, or is too long"));
         }
@@ -93,12 +101,15 @@ impl<'a> Target<'a> {
             .components()
             .filter(|component| matches!(component, Component::Normal(_)))
             .map(Component::as_os_str);
-        match self.rename {
-            Some((top, _)) if names.next() != Some(top) => {
-                Err(invalid("it is not part of what was asked for"))
+        let mut placed = PathBuf::new();
+        if let Some((top, new_name)) = self.rename {
+            if names.next() != Some(top) {
+                return Err(invalid("it is not part of what was asked for"));
             }
-            rename => Ok(rename.map(|(_, name)| name).into_iter().chain(names).collect()),
+            placed.push(new_name);
         }
+        placed.extend(names);
+        Ok(placed)
     }
 
     fn open_folder(&self, path: &Path) -> io::Result<OwnedFd> {
@@ -162,7 +173,7 @@ impl<'a> Target<'a> {
             (Kind::Folder, Some(FileType::Directory)) => Ok(()),
             (Kind::Folder, None) => {
                 node::create(parent, name, &entry.kind, content, &mut self.buffer)?;
-                self.open_folders.push((path.clone(), mode, entry.mtime));
+                self.open_folders.push(OpenFolder { path: path.clone(), mode, mtime: entry.mtime });
                 Ok(())
             }
             (
@@ -211,9 +222,9 @@ impl<'a> Target<'a> {
 
     /// Finishes the open folders that do not contain `next`.
     fn close_folders(&mut self, next: Option<&Path>) -> io::Result<()> {
-        while let Some((path, mode, mtime)) =
-            self.open_folders.pop_if(|(path, ..)| !next.is_some_and(|next| next.starts_with(path)))
-        {
+        let is_finished =
+            |folder: &mut OpenFolder| next.is_none_or(|next| !next.starts_with(&folder.path));
+        while let Some(OpenFolder { path, mode, mtime }) = self.open_folders.pop_if(is_finished) {
             let folder = self.open_folder(&path)?;
             fs::futimens(&folder, &node::timestamps(mtime))?;
             fs::fchmod(folder, mode)?;

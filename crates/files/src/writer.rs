@@ -7,7 +7,7 @@ use std::path::Path;
 use tar::{EntryType, Header};
 
 use crate::entry::{Entry, Kind, XATTR_PREFIX, padding};
-use crate::invalid;
+use crate::error::invalid;
 
 pub struct Writer<W>(W);
 
@@ -18,19 +18,25 @@ impl<W: Write> Writer<W> {
 
     /// Appends `entry`. A file takes exactly its stated size from `content`.
     pub fn append(&mut self, entry: &Entry, content: impl Read) -> io::Result<()> {
-        let (kind, link, (major, minor)) = match &entry.kind {
-            Kind::File { .. } => (EntryType::Regular, None, (0, 0)),
-            Kind::Folder => (EntryType::Directory, None, (0, 0)),
-            Kind::Symlink(target) => (EntryType::Symlink, Some(target), (0, 0)),
-            Kind::HardLink(target) => (EntryType::Link, Some(target), (0, 0)),
-            Kind::Fifo => (EntryType::Fifo, None, (0, 0)),
-            Kind::CharDevice { major, minor } => (EntryType::Char, None, (*major, *minor)),
-            Kind::BlockDevice { major, minor } => (EntryType::Block, None, (*major, *minor)),
+        let kind = match entry.kind {
+            Kind::File { .. } => EntryType::Regular,
+            Kind::Folder => EntryType::Directory,
+            Kind::Symlink(_) => EntryType::Symlink,
+            Kind::HardLink(_) => EntryType::Link,
+            Kind::Fifo => EntryType::Fifo,
+            Kind::CharDevice { .. } => EntryType::Char,
+            Kind::BlockDevice { .. } => EntryType::Block,
+        };
+        let (major, minor) = match entry.kind {
+            Kind::CharDevice { major, minor } | Kind::BlockDevice { major, minor } => {
+                (major, minor)
+            }
+            _ => (0, 0),
         };
         let mut header = Header::new_ustar();
         let mut records = Vec::new();
         set_name(&mut header.as_old_mut().name, b"path", &entry.path, &mut records);
-        if let Some(link) = link {
+        if let Kind::Symlink(link) | Kind::HardLink(link) = &entry.kind {
             set_name(&mut header.as_old_mut().linkname, b"linkpath", link, &mut records);
         }
         for (name, value) in &entry.xattrs {

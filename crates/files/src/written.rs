@@ -6,7 +6,7 @@ use std::path::Path;
 
 /// Paths are kept as keyed hashes, which an archive cannot make collide.
 #[derive(Default)]
-pub(crate) struct Written {
+pub(crate) struct WrittenPaths {
     key: RandomState,
     /// Folders that the layer created. All that is in them is its own, and needs no record.
     new_folders: BTreeSet<u64>,
@@ -14,13 +14,17 @@ pub(crate) struct Written {
     others: BTreeSet<u64>,
 }
 
-impl Written {
-    pub fn add(&mut self, path: &Path, new_folder: bool) {
+impl WrittenPaths {
+    pub fn add_new_folder(&mut self, path: &Path) {
+        if !self.is_in_new_folder(path) {
+            self.add(path);
+            self.new_folders.insert(self.key.hash_one(path));
+        }
+    }
+
+    pub fn add(&mut self, path: &Path) {
         if self.is_in_new_folder(path) {
             return;
-        }
-        if new_folder {
-            self.new_folders.insert(self.key.hash_one(path));
         }
         for made in path.ancestors() {
             if !self.others.insert(self.key.hash_one(made)) {

@@ -5,7 +5,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::{Error, Result, cannot, program};
+use crate::error::{Error, Result, cannot};
+use crate::program;
 
 /// The series that Ramet is tested with.
 const PREFERRED: [u32; 2] = [6, 12];
@@ -38,7 +39,7 @@ impl<'a> Apt<'a> {
         let order = order_for_kernel(&self.kernel_names(Lists::System).unwrap_or_default());
         self.try_in_order(order, |apt, lists| {
             let names = apt.kernel_names(lists)?;
-            let missing = || Error::Missing("apt offers no cloud kernel".into());
+            let missing = || Error::NoPackage("cloud kernel".into());
             apt.unpack(best_kernel(&names).ok_or_else(missing)?, lists)
         })
     }
@@ -86,7 +87,7 @@ impl<'a> Apt<'a> {
         let mut download = self.command("apt-get", lists);
         program::output(download.args(["download", package]).current_dir(&folder))?;
         let Some(archive) = fs::read_dir(&folder)?.next() else {
-            return Err(Error::Missing(format!("apt downloaded nothing for {package}")));
+            return Err(Error::NoPackage(package.into()));
         };
         (self.progress)(&format!("unpacking {package}"));
         let root = folder.join("root");

@@ -7,36 +7,34 @@ const LZ4_BLOCK: usize = 8 << 20;
 const XZ_MEMORY_KIB: u32 = 256 << 10;
 
 /// Decompresses the first stream of `bytes`, and ignores what follows. None if the format is unknown.
-pub fn decompress(bytes: &[u8], most: usize) -> Option<io::Result<Vec<u8>>> {
+pub fn decompress(bytes: &[u8], max_size: usize) -> Option<io::Result<Vec<u8>>> {
     let result = match bytes {
         [0x28, 0xb5, 0x2f, 0xfd, ..] => zstd::Decoder::with_buffer(bytes)
-            .and_then(|decoder| read_past(decoder.single_frame(), most)),
-        [0x1f, 0x8b, ..] => read_past(flate2::bufread::GzDecoder::new(bytes), most),
+            .and_then(|decoder| read_past(decoder.single_frame(), max_size)),
+        [0x1f, 0x8b, ..] => read_past(flate2::bufread::GzDecoder::new(bytes), max_size),
         [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => {
-            read_past(lzma_rust2::XzReader::new_mem_limit(bytes, false, XZ_MEMORY_KIB), most)
+            read_past(lzma_rust2::XzReader::new_mem_limit(bytes, false, XZ_MEMORY_KIB), max_size)
         }
-        _ => lz4_legacy(bytes.strip_prefix(&LZ4_LEGACY)?, most),
+        _ => lz4_legacy(bytes.strip_prefix(&LZ4_LEGACY)?, max_size),
     };
-    Some(result.and_then(|plain| match plain.len() {
-        length if length > most => {
-            Err(io::Error::other(format!("it unpacks to over {most} bytes")))
-        }
-        _ => Ok(plain),
-    }))
+    if result.as_ref().is_ok_and(|plain| plain.len() > max_size) {
+        return Some(Err(io::Error::other(format!("it unpacks to over {max_size} bytes"))));
+    }
+    Some(result)
 }
 
-/// Reads at most one byte more than `most`.
-fn read_past(from: impl Read, most: usize) -> io::Result<Vec<u8>> {
+/// Reads at most one byte more than `max_size`.
+fn read_past(from: impl Read, max_size: usize) -> io::Result<Vec<u8>> {
     let mut plain = Vec::new();
-    from.take(most as u64 + 1).read_to_end(&mut plain)?;
+    from.take(max_size as u64 + 1).read_to_end(&mut plain)?;
     Ok(plain)
 }
 
 /// The format has no end mark. A kernel's ends with its unpacked size, where a length would be.
-fn lz4_legacy(mut rest: &[u8], most: usize) -> io::Result<Vec<u8>> {
+fn lz4_legacy(mut rest: &[u8], max_size: usize) -> io::Result<Vec<u8>> {
     let mut plain = Vec::new();
     while let Some((length, blocks @ [_, ..])) = rest.split_first_chunk()
-        && plain.len() <= most
+        && plain.len() <= max_size
     {
         let split = blocks.split_at_checked(u32::from_le_bytes(*length) as usize);
         let (block, after) = split.ok_or(io::ErrorKind::UnexpectedEof)?;

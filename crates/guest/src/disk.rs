@@ -11,13 +11,12 @@ use ramet_snapshot::stream::PageWriter;
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 
-use crate::{Error, Result, cannot, program};
+use crate::error::{Error, Result, cannot};
+use crate::program;
 
 /// Makes `path` a sparse file of `bytes` bytes that holds an empty file system.
 pub fn format_disk(path: &Path, bytes: u64) -> Result<()> {
-    let mke2fs = program::find("mke2fs").next().ok_or_else(|| {
-        Error::Missing("cannot make a disk without mke2fs; install the package e2fsprogs".into())
-    })?;
+    let mke2fs = program::find("mke2fs").next().ok_or(Error::NoMke2fs)?;
     File::create(path).and_then(|file| file.set_len(bytes)).map_err(cannot("create", path))?;
     let mut command = Command::new(mke2fs);
     command.args(["-q", "-F", "-t", "ext4", "-b", "4096", "-I", "256", "-m", "0"]);

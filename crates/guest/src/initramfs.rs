@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use cpio::newc::Builder;
 
-use crate::{Result, cannot};
+use crate::error::{Result, cannot};
 
 const FILE: u32 = 0o100_000;
 const FOLDER: u32 = 0o040_755;
@@ -25,8 +25,9 @@ impl Initramfs {
         let mut archive = Self { bytes: Vec::new(), folders: HashSet::from(["/".into()]) };
         // Init gets its stdio from these, before it can mount `/dev`.
         for (path, major, minor) in [("/dev/console", 5, 1), ("/dev/null", 1, 3)] {
-            let device = |entry: Builder| entry.mode(CHARACTER_DEVICE).rdev_major(major);
-            archive.add(path.as_ref(), &|entry| device(entry).rdev_minor(minor), &[])?;
+            let device =
+                |entry: Builder| entry.mode(CHARACTER_DEVICE).rdev_major(major).rdev_minor(minor);
+            archive.add(path.as_ref(), &device, &[])?;
         }
         Ok(archive)
     }
@@ -44,7 +45,9 @@ impl Initramfs {
     }
 
     fn add(&mut self, path: &Path, kind: &dyn Fn(Builder) -> Builder, data: &[u8]) -> Result<()> {
-        if let Some(parent) = path.parent().filter(|up| self.folders.insert(up.to_path_buf())) {
+        if let Some(parent) = path.parent()
+            && self.folders.insert(parent.into())
+        {
             self.add(parent, &|entry| entry.mode(FOLDER), &[])?;
         }
         let mut write = || {

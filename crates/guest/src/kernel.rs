@@ -1,10 +1,10 @@
 //! Takes the ELF file out of a bzImage, since PVH boot starts from that.
 
 use crate::compression::decompress;
-use crate::{Error, Result};
+use crate::error::{KernelError, Result};
 
 pub const ELF_MAGIC: &[u8] = b"\x7fELF";
-const LARGEST: usize = 512 << 20;
+const MAX_UNPACKED_SIZE: usize = 512 << 20;
 
 // Places in the setup header of Linux's x86 boot protocol.
 const SETUP_SECTORS: usize = 0x1f1;
@@ -15,18 +15,20 @@ const SECTOR: usize = 512;
 
 /// Returns an ELF file as it is, and unpacks a bzImage.
 pub fn unpack_kernel(bytes: Vec<u8>) -> Result<Vec<u8>> {
-    let refuse = |why: &str| Error::Kernel(why.into());
     if bytes.starts_with(ELF_MAGIC) {
         return Ok(bytes);
     }
     if bytes.get(MAGIC..MAGIC + 4) != Some(b"HdrS") {
-        return Err(refuse("it is neither an ELF file nor a bzImage"));
+        return Err(KernelError::UnknownFormat.into());
     }
-    let payload = payload(&bytes).ok_or_else(|| refuse("the bzImage is cut short"))?;
-    let elf = decompress(payload, LARGEST)
-        .ok_or_else(|| refuse("the bzImage is not compressed with zstd, lz4, gzip or xz"))?
-        .map_err(|error| refuse(&format!("the bzImage does not unpack ({error})")))?;
-    if elf.starts_with(ELF_MAGIC) { Ok(elf) } else { Err(refuse("the bzImage holds no ELF file")) }
+    let payload = payload(&bytes).ok_or(KernelError::Truncated)?;
+    let elf = decompress(payload, MAX_UNPACKED_SIZE)
+        .ok_or(KernelError::UnknownCompression)?
+        .map_err(KernelError::Corrupt)?;
+    if !elf.starts_with(ELF_MAGIC) {
+        return Err(KernelError::NoElfInside.into());
+    }
+    Ok(elf)
 }
 
 fn payload(image: &[u8]) -> Option<&[u8]> {
@@ -35,12 +37,15 @@ fn payload(image: &[u8]) -> Option<&[u8]> {
         0 => 4,
         count => usize::from(count),
     };
-    image.get((sectors + 1) * SECTOR + field(PAYLOAD_OFFSET)?..)?.get(..field(PAYLOAD_LENGTH)?)
+    let start = (sectors + 1) * SECTOR + field(PAYLOAD_OFFSET)?;
+    let end = start + field(PAYLOAD_LENGTH)?;
+    image.get(start..end)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::error::Error;
 
     fn bz_image(content: &[u8]) -> Vec<u8> {
         let payload = zstd::encode_all(content, 1).unwrap();

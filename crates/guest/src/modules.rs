@@ -6,12 +6,12 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use crate::compression::decompress;
-use crate::{Error, Result, cannot, read};
+use crate::error::{Error, Result, cannot, read};
 
-const LARGEST: usize = 256 << 20;
+const MAX_UNPACKED_SIZE: usize = 256 << 20;
 
 /// The modules for one kind of machine.
-pub struct Set {
+pub struct ModuleSet {
     pub folder: &'static str,
     required: &'static [&'static str],
     optional: &'static [&'static str],
@@ -20,7 +20,7 @@ pub struct Set {
 /// ext4 asks for its checksum by name as it mounts, so it is no recorded dependency.
 const CHECKSUM: &str = "crc32c_generic";
 
-pub const GUEST: Set = Set {
+pub const GUEST: ModuleSet = ModuleSet {
     folder: "guest-modules",
     required: &[
         "virtio_mmio",
@@ -36,7 +36,7 @@ pub const GUEST: Set = Set {
 };
 
 /// What the emulated host loads.
-pub const HOST: Set = Set {
+pub const HOST: ModuleSet = ModuleSet {
     folder: "host-modules",
     required: &["virtio_console", "virtio_blk", "ext4"],
     optional: &[CHECKSUM, "virtio_pci", "kvm_amd"],
@@ -46,27 +46,31 @@ pub const HOST: Set = Set {
 type Module = (String, Vec<u8>);
 
 /// A kernel's `lib/modules/RELEASE` folder.
-pub struct Tree {
+pub struct ModuleTree {
     files: HashMap<String, PathBuf>,
     built_in: HashSet<String>,
 }
 
-impl Tree {
+impl ModuleTree {
     pub fn scan(folder: &Path) -> Result<Self> {
         let mut files = HashMap::new();
         let top = folder.join("kernel");
         ramet_files::walk(&top, |path, _| {
-            files.extend(name_of(path).map(|name| (name, path.to_owned())));
+            if let Some(name) = name_of(path) {
+                files.insert(name, path.to_owned());
+            }
             Ok(())
         })
         .map_err(cannot("list", &top))?;
         let listed = read(&folder.join("modules.builtin"))?;
         let listed = String::from_utf8_lossy(&listed);
-        Ok(Self { files, built_in: listed.lines().filter_map(|l| name_of(l.as_ref())).collect() })
+        let built_in = listed.lines().filter_map(|line| name_of(line.as_ref())).collect();
+        Ok(Self { files, built_in })
     }
 
-    pub fn select(&self, set: &Set) -> Result<Vec<Module>> {
-        let (mut seen, mut chosen) = (HashSet::new(), Vec::new());
+    pub fn select(&self, set: &ModuleSet) -> Result<Vec<Module>> {
+        let mut seen = HashSet::new();
+        let mut chosen = Vec::new();
         let present = set.optional.iter().filter(|name| self.files.contains_key(**name));
         for name in set.required.iter().chain(present) {
             self.add(name, &mut seen, &mut chosen)?;
@@ -78,10 +82,10 @@ impl Tree {
         if self.built_in.contains(name) || !seen.insert(name.into()) {
             return Ok(());
         }
-        let missing = || Error::Missing(format!("the kernel has no {name} driver"));
-        let path = self.files.get(name).ok_or_else(missing)?;
+        let path = self.files.get(name).ok_or_else(|| Error::NoDriver(name.into()))?;
         let stored = read(path)?;
-        let unpacked = decompress(&stored, LARGEST).transpose().map_err(cannot("unpack", path))?;
+        let unpacked =
+            decompress(&stored, MAX_UNPACKED_SIZE).transpose().map_err(cannot("unpack", path))?;
         let content = unpacked.unwrap_or(stored);
         for dependency in dependencies(&content) {
             self.add(&dependency, seen, chosen)?;
@@ -92,7 +96,9 @@ impl Tree {
 }
 
 fn name_of(path: &Path) -> Option<String> {
-    Some(path.file_name()?.to_str()?.split_once(".ko")?.0.replace('-', "_"))
+    let file_name = path.file_name()?.to_str()?;
+    let (name, _compression) = file_name.split_once(".ko")?;
+    Some(name.replace('-', "_"))
 }
 
 fn dependencies(module: &[u8]) -> Vec<String> {
@@ -113,8 +119,9 @@ mod tests {
         write("modules.builtin", "kernel/core.ko\n");
         write("kernel/top.ko", "\0depends=low-level,core\0");
         write("kernel/low-level.ko", "\0depends=\0");
-        let tree = Tree::scan(folder.path()).unwrap();
-        let select = |required| tree.select(&Set { folder: "", required, optional: &["spare"] });
+        let tree = ModuleTree::scan(folder.path()).unwrap();
+        let select =
+            |required| tree.select(&ModuleSet { folder: "", required, optional: &["spare"] });
         let names: Vec<_> = select(&["top"]).unwrap().into_iter().map(|(name, _)| name).collect();
         assert_eq!(names, ["low_level", "top"]);
         assert!(select(&["gone"]).unwrap_err().to_string().contains("gone"));

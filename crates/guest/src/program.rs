@@ -2,17 +2,20 @@
 
 use std::process::{Command, Stdio};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// Runs `command` to its end, and returns what it printed.
 pub fn output(command: &mut Command) -> Result<String> {
     let program = command.get_program().display().to_string();
-    let why = match command.env("LC_ALL", "C").stdin(Stdio::null()).output() {
-        Ok(run) if run.status.success() => return Ok(String::from_utf8_lossy(&run.stdout).into()),
-        Ok(run) => format!("{} ({})", String::from_utf8_lossy(&run.stderr).trim(), run.status),
-        Err(error) => error.to_string(),
+    let run = match command.env("LC_ALL", "C").stdin(Stdio::null()).output() {
+        Ok(run) => run,
+        Err(source) => return Err(Error::Spawn { program, source }),
     };
-    Err(Error::Program { program, why })
+    if !run.status.success() {
+        let stderr = String::from_utf8_lossy(&run.stderr).trim().into();
+        return Err(Error::Program { program, status: run.status, stderr });
+    }
+    Ok(String::from_utf8_lossy(&run.stdout).into())
 }
 
 /// Looks in `PATH`, and in the system folders that a plain user's `PATH` leaves out.

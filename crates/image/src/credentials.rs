@@ -8,8 +8,8 @@ use std::process::{Command, Stdio};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 
+use crate::error::{Error, Result};
 use crate::reference::DOCKER_HUB;
-use crate::{Error, Result};
 
 /// What Docker calls Docker Hub in its configuration.
 const HUB_KEY: &str = "https://index.docker.io/v1/";
@@ -23,14 +23,14 @@ pub enum Credentials {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct DockerConfig {
-    auths: BTreeMap<String, Stored>,
+    auths: BTreeMap<String, StoredLogin>,
     creds_store: String,
     cred_helpers: BTreeMap<String, String>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Stored {
+struct StoredLogin {
     auth: String,
     #[serde(alias = "Username")]
     username: String,
@@ -91,14 +91,16 @@ fn ask_helper(mut command: Command, server: &str) -> Result<Option<Credentials>,
     let output = command.arg("get").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().and_then(
         |mut child| {
             // A helper may exit without reading; its status then tells.
-            let _ = child.stdin.take().map(|mut stdin| stdin.write_all(server.as_bytes()));
+            if let Some(mut stdin) = child.stdin.take() {
+                _ = stdin.write_all(server.as_bytes());
+            }
             child.wait_with_output()
         },
     );
     let output = output
         .map_err(|error| format!("{error}; install it, or remove it from Docker's config.json"))?;
     if output.status.success() {
-        return parse::<Stored>(&output.stdout)?.decode();
+        return parse::<StoredLogin>(&output.stdout)?.decode();
     }
     let message = String::from_utf8_lossy(&output.stdout);
     if message.contains("credentials not found") {
@@ -108,7 +110,7 @@ fn ask_helper(mut command: Command, server: &str) -> Result<Option<Credentials>,
     }
 }
 
-impl Stored {
+impl StoredLogin {
     fn decode(&self) -> Result<Option<Credentials>, String> {
         if !self.identitytoken.is_empty() {
             return Ok(Some(Credentials::IdentityToken(self.identitytoken.clone())));

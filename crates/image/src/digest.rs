@@ -7,7 +7,7 @@ use std::str::FromStr;
 use ring::digest::{Context, SHA256, SHA512};
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
+use crate::error::Error;
 
 /// `sha256:HEX` or `sha512:HEX`. It is safe to use in a path or a URL.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -23,7 +23,8 @@ impl Digest {
 
     /// The digest and the length of all that `input` holds.
     pub fn of_stream(mut input: impl Read) -> io::Result<(Self, u64)> {
-        let (mut context, mut length) = (Context::new(&SHA256), 0);
+        let mut context = Context::new(&SHA256);
+        let mut length = 0;
         let mut buffer = vec![0; 1 << 16];
         loop {
             match input.read(&mut buffer)? {

@@ -10,10 +10,10 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error("{text:?} is not an image reference: {problem}")]
     Reference { text: String, problem: &'static str },
-    #[error("cannot read {path:?}: {error}")]
-    File { path: PathBuf, error: io::Error },
-    #[error("cannot reach the registry {registry}: {error}")]
-    Unreachable { registry: String, error: Box<ureq::Error> },
+    #[error("cannot read {path:?}: {source}")]
+    File { path: PathBuf, source: io::Error },
+    #[error("cannot reach the registry {registry}: {source}")]
+    Unreachable { registry: String, source: Box<ureq::Error> },
     #[error(
         "{registry} refused {login} for {repository}; check the name, or log in with `docker \
          login {registry}` or `skopeo login --authfile ~/.docker/config.json {registry}`"
@@ -27,6 +27,8 @@ pub enum Error {
     Credentials { origin: String, problem: String },
     #[error("the image is for {0:?}, and Ramet runs only linux/amd64; use an image built for that")]
     Platform(String),
+    #[error("{what} is not in a form that Ramet reads: {source}")]
+    Malformed { what: &'static str, source: serde_json::Error },
     #[error("{0}")]
     Invalid(String),
     #[error(transparent)]

@@ -1,14 +1,19 @@
 //! Resolves a source to one image for this platform, and streams its layers.
 
-use std::io::{self, Read};
+use std::io::Read;
 use std::path::Path;
 
 use serde::Deserialize;
 
 use crate::compression::{Stream, decompress};
-use crate::local::Local;
-use crate::oci::{self, Document, ImageFile, IndexEntry};
-use crate::{Config, Descriptor, Digest, Error, Registry, Result, Source, docker_credentials};
+use crate::credentials::docker_credentials;
+use crate::digest::Digest;
+use crate::error::{Error, Result};
+use crate::local::LocalImage;
+use crate::oci::{self, Config, Descriptor, Document, ImageFile, IndexEntry};
+use crate::progress::Counted;
+use crate::reference::Source;
+use crate::registry::Registry;
 
 const MAX_LAYERS: usize = 512;
 const MAX_INDEX_DEPTH: usize = 4;
@@ -23,32 +28,33 @@ pub struct Image {
     pub config: Config,
     /// Lowest first.
     pub layers: Vec<Layer>,
-    origin: Origin,
+    backend: Backend,
 }
 
 pub struct Layer {
     /// Its size at the source, which is what progress counts.
     pub size: u64,
-    place: Place,
+    location: LayerLocation,
     /// The digest of its plain tar stream.
     diff_id: Option<Digest>,
 }
 
-enum Place {
+enum LayerLocation {
     Blob(Descriptor),
     Member(String),
     Whole,
 }
 
-enum Origin {
+/// Where blobs are read from.
+enum Backend {
     Registry(Box<Registry>),
-    Local(Local),
+    Local(LocalImage),
 }
 
 /// An element of the `manifest.json` that `docker save` writes.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Saved {
+struct DockerSaveEntry {
     config: String,
     repo_tags: Option<Vec<String>>,
     layers: Vec<String>,
@@ -67,42 +73,31 @@ impl Image {
 
     pub fn from_registry(registry: Registry) -> Result<Self> {
         let (digest, document) = registry.top_document()?;
-        Self::from_document(Origin::Registry(Box::new(registry)), digest, document)
+        Self::from_document(Backend::Registry(Box::new(registry)), digest, document)
     }
 
     fn from_path(path: &Path, name: Option<&str>) -> Result<Self> {
-        let unreadable = |error| Error::File { path: path.to_owned(), error };
-        let local = Local::open(path).map_err(unreadable)?;
+        let unreadable = |source| Error::File { path: path.to_owned(), source };
+        let local = LocalImage::open(path).map_err(unreadable)?;
         let read = |member| oci::read_document(local.member(member).map_err(unreadable)?);
         if local.size_of("oci-layout").is_some() {
-            let Document::Index { manifests } = oci::parse("index.json", &read("index.json")?)?
-            else {
-                return Err(Error::Invalid(format!("the index.json of {path:?} is not an index")));
-            };
-            let names = |entry: &IndexEntry| {
-                NAME_ANNOTATIONS
-                    .iter()
-                    .filter_map(|&key| entry.descriptor.annotations.get(key).cloned())
-                    .collect()
-            };
-            let top = oci::choose(&pick(path, manifests, name, names)?)?.clone();
-            let origin = Origin::Local(local);
-            let document = origin.document(&top)?;
-            return Self::from_document(origin, top.digest, document);
+            let top = choose_in_layout(path, &read("index.json")?, name)?;
+            let backend = Backend::Local(local);
+            let document = backend.document(&top)?;
+            return Self::from_document(backend, top.digest, document);
         }
         if local.size_of("manifest.json").is_some()
-            && let Ok(saved) = oci::parse::<Vec<Saved>>("manifest.json", &read("manifest.json")?)
+            && let Ok(entries) = oci::parse("manifest.json", &read("manifest.json")?)
         {
-            let saved =
-                pick(path, saved, name, |saved| saved.repo_tags.clone().unwrap_or_default())?
-                    .swap_remove(0);
-            let config = read(&saved.config)?;
-            let layers = saved
+            let tags = |entry: &DockerSaveEntry| entry.repo_tags.clone().unwrap_or_default();
+            let entry = select_by_name(path, entries, name, tags)?.swap_remove(0);
+            let config = read(&entry.config)?;
+            let layers = entry
                 .layers
                 .into_iter()
-                .map(|member| (local.size_of(&member).unwrap_or(0), Place::Member(member)))
+                .map(|member| (local.size_of(&member).unwrap_or(0), LayerLocation::Member(member)))
                 .collect();
-            return Self::assemble(Origin::Local(local), Digest::of(&config), &config, layers);
+            return Self::assemble(Backend::Local(local), Digest::of(&config), &config, layers);
         }
         if name.is_some() {
             return Err(Error::Invalid(format!(
@@ -114,16 +109,16 @@ impl Image {
         Ok(Self {
             digest,
             config: Config::default(),
-            layers: vec![Layer { size, place: Place::Whole, diff_id: None }],
-            origin: Origin::Local(local),
+            layers: vec![Layer { size, location: LayerLocation::Whole, diff_id: None }],
+            backend: Backend::Local(local),
         })
     }
 
-    fn from_document(origin: Origin, digest: Digest, mut document: Vec<u8>) -> Result<Self> {
+    fn from_document(backend: Backend, digest: Digest, mut document: Vec<u8>) -> Result<Self> {
         for _ in 0..MAX_INDEX_DEPTH {
             match oci::parse("the image's manifest", &document)? {
                 Document::Index { manifests } => {
-                    document = origin.document(oci::choose(&manifests)?)?
+                    document = backend.document(oci::choose(&manifests)?)?
                 }
                 Document::Manifest(manifest) => {
                     let kind = &manifest.config.media_type;
@@ -135,13 +130,13 @@ impl Image {
                              snapshot pull`"
                         )));
                     }
-                    let config = oci::read_document(origin.blob(&manifest.config)?)?;
+                    let config = oci::read_document(backend.blob(&manifest.config)?)?;
                     let layers = manifest
                         .layers
                         .into_iter()
-                        .map(|blob| (blob.size, Place::Blob(blob)))
+                        .map(|blob| (blob.size, LayerLocation::Blob(blob)))
                         .collect();
-                    return Self::assemble(origin, digest, &config, layers);
+                    return Self::assemble(backend, digest, &config, layers);
                 }
             }
         }
@@ -151,10 +146,10 @@ impl Image {
     }
 
     fn assemble(
-        origin: Origin,
+        backend: Backend,
         digest: Digest,
         config: &[u8],
-        layers: Vec<(u64, Place)>,
+        layers: Vec<(u64, LayerLocation)>,
     ) -> Result<Self> {
         let file: ImageFile = oci::parse("the image's configuration", config)?;
         file.platform.check()?;
@@ -169,8 +164,8 @@ impl Image {
         let layers = layers
             .into_iter()
             .zip(file.rootfs.diff_ids)
-            .map(|((size, place), diff_id)| Layer { size, place, diff_id: Some(diff_id) });
-        Ok(Self { digest, config: file.config, layers: layers.collect(), origin })
+            .map(|((size, location), diff_id)| Layer { size, location, diff_id: Some(diff_id) });
+        Ok(Self { digest, config: file.config, layers: layers.collect(), backend })
     }
 
     /// A generous guess at the bytes that the unpacked image needs.
@@ -188,11 +183,11 @@ impl Image {
         layer: &Layer,
         progress: impl FnMut(u64) + Send + 'a,
     ) -> Result<impl Read + Send + 'a> {
-        let stored = match (&layer.place, &self.origin) {
-            (Place::Blob(blob), origin) => origin.blob(blob)?,
-            (Place::Member(name), Origin::Local(local)) => local.member(name)?,
-            (Place::Whole, Origin::Local(local)) => local.as_layer()?,
-            (_, Origin::Registry(_)) => {
+        let stored = match (&layer.location, &self.backend) {
+            (LayerLocation::Blob(blob), backend) => backend.blob(blob)?,
+            (LayerLocation::Member(name), Backend::Local(local)) => local.member(name)?,
+            (LayerLocation::Whole, Backend::Local(local)) => local.as_layer()?,
+            (_, Backend::Registry(_)) => {
                 return Err(Error::Invalid("the layer belongs to another image".to_owned()));
             }
         };
@@ -204,7 +199,7 @@ impl Image {
     }
 }
 
-impl Origin {
+impl Backend {
     fn blob(&self, blob: &Descriptor) -> Result<Stream<'_>> {
         Ok(match self {
             Self::Registry(registry) => Box::new(registry.blob(blob)?),
@@ -227,23 +222,32 @@ impl Origin {
     }
 }
 
+/// The manifest or the index that the `index.json` of an OCI layout has for `name`.
+fn choose_in_layout(path: &Path, index: &[u8], name: Option<&str>) -> Result<Descriptor> {
+    let Document::Index { manifests } = oci::parse("index.json", index)? else {
+        return Err(Error::Invalid(format!("the index.json of {path:?} is not an index")));
+    };
+    let names = |entry: &IndexEntry| {
+        let annotations = &entry.descriptor.annotations;
+        NAME_ANNOTATIONS.iter().filter_map(|&key| annotations.get(key).cloned()).collect()
+    };
+    oci::choose(&select_by_name(path, manifests, name, names)?).cloned()
+}
+
 /// The images called `name`, at least one. With no name given, all must have the same one.
-fn pick<T>(
+fn select_by_name<T>(
     path: &Path,
     mut images: Vec<T>,
     name: Option<&str>,
-    names: impl Fn(&T) -> Vec<String>,
+    names_of: impl Fn(&T) -> Vec<String>,
 ) -> Result<Vec<T>> {
-    let all: Vec<String> = images.iter().flat_map(&names).collect();
-    let same = |a: &str, b: &str| {
-        a == b
-            || (b.contains([':', '/'])
-                && matches!((a.parse::<Source>(), b.parse::<Source>()), (Ok(a), Ok(b)) if a == b))
-    };
-    images.retain(|image| name.is_none_or(|name| names(image).iter().any(|own| same(name, own))));
-    if images.is_empty()
-        || (name.is_none() && images.iter().any(|image| names(image) != names(&images[0])))
-    {
+    let all: Vec<String> = images.iter().flat_map(&names_of).collect();
+    if let Some(name) = name {
+        images.retain(|image| names_of(image).iter().any(|own| is_same_name(name, own)));
+    }
+    let is_ambiguous =
+        name.is_none() && images.iter().any(|image| names_of(image) != names_of(&images[0]));
+    if images.is_empty() || is_ambiguous {
         return Err(Error::Invalid(format!(
             "{path:?} holds the images {all:?}; choose one with oci:PATH:NAME"
         )));
@@ -251,11 +255,13 @@ fn pick<T>(
     Ok(images)
 }
 
-/// A reader that tells a function the size of each read.
-pub struct Counted<R, F>(pub R, pub F);
-
-impl<R: Read, F: FnMut(u64)> Read for Counted<R, F> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read(buffer).inspect(|&count| (self.1)(count as u64))
+/// A stored name is a bare tag, or a full reference, which has many spellings.
+fn is_same_name(wanted: &str, stored: &str) -> bool {
+    if wanted == stored {
+        return true;
+    }
+    match (wanted.parse::<Source>(), stored.parse::<Source>()) {
+        (Ok(wanted), Ok(reference)) => stored.contains([':', '/']) && wanted == reference,
+        _ => false,
     }
 }

@@ -3,7 +3,6 @@
 //! Everything blocks and streams. No layer is unpacked or stored here, and none is delivered to its
 //! end without its digests having been checked.
 
-mod auth;
 mod compression;
 mod credentials;
 mod digest;
@@ -11,13 +10,15 @@ mod error;
 mod image;
 mod local;
 mod oci;
+mod progress;
 mod reference;
 mod registry;
 
 pub use credentials::{Credentials, docker_credentials};
 pub use digest::Digest;
 pub use error::{Error, Result};
-pub use image::{Counted, Image, Layer};
+pub use image::{Image, Layer};
 pub use oci::{Config, Descriptor, MANIFEST_TYPE, Manifest};
+pub use progress::Counted;
 pub use reference::{Reference, Source};
 pub use registry::Registry;

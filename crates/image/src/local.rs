@@ -7,24 +7,30 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use ramet_files::clean;
+use ramet_files::normalize;
 use ring::digest::{Context, SHA256};
 
-use crate::Digest;
 use crate::compression::{Stream, decompress};
+use crate::digest::Digest;
 
 const IMAGE_FILES: [&str; 5] =
     ["blobs", "index.json", "oci-layout", "manifest.json", "repositories"];
 
-pub(crate) enum Local {
+pub(crate) enum LocalImage {
     Folder(PathBuf),
     Archive { path: PathBuf, compressed: bool, members: Members },
 }
 
-/// Each member's offset in the plain archive, and its size.
-type Members = HashMap<PathBuf, (u64, u64)>;
+type Members = HashMap<PathBuf, Extent>;
 
-impl Local {
+/// Where a member's content is in the uncompressed archive.
+#[derive(Clone, Copy)]
+pub(crate) struct Extent {
+    offset: u64,
+    size: u64,
+}
+
+impl LocalImage {
     pub fn open(path: &Path) -> io::Result<Self> {
         if path.metadata()?.is_dir() {
             return Ok(Self::Folder(path.to_owned()));
@@ -45,10 +51,10 @@ impl Local {
     pub fn size_of(&self, name: &str) -> Option<u64> {
         match self {
             Self::Folder(folder) => {
-                folder.join(clean(name.as_ref())).metadata().ok().map(|status| status.len())
+                folder.join(normalize(name.as_ref())).metadata().ok().map(|status| status.len())
             }
             Self::Archive { members, .. } => {
-                members.get(&clean(name.as_ref())).map(|&(_, size)| size)
+                members.get(&normalize(name.as_ref())).map(|extent| extent.size)
             }
         }
     }
@@ -57,14 +63,14 @@ impl Local {
         let missing = || {
             io::Error::new(io::ErrorKind::NotFound, format!("the image lacks its file {name:?}"))
         };
-        let name = clean(name.as_ref());
+        let name = normalize(name.as_ref());
         match self {
             Self::Folder(folder) if folder.join(&name).is_file() => {
                 Ok(Box::new(File::open(folder.join(name))?))
             }
             Self::Folder(_) => Err(missing()),
             Self::Archive { path, compressed, members } => {
-                let &(offset, size) = members.get(&name).ok_or_else(missing)?;
+                let &Extent { offset, size } = members.get(&name).ok_or_else(missing)?;
                 let mut file = File::open(path)?;
                 if !compressed {
                     file.seek(SeekFrom::Start(offset))?;
@@ -85,7 +91,7 @@ impl Local {
                 let (output, input) = io::pipe()?;
                 let folder = folder.clone();
                 let packer = std::thread::spawn(move || ramet_files::pack_root(&folder, input));
-                Ok(Box::new(output.chain(Outcome(Some(packer)))))
+                Ok(Box::new(output.chain(PackerResult(Some(packer)))))
             }
         }
     }
@@ -93,7 +99,8 @@ impl Local {
     /// A digest that changes whenever the content does, and the size. It reads no content, since
     /// it is taken at every run: the kernel moves a file's change time at each write.
     pub fn fingerprint(&self) -> io::Result<(Digest, u64)> {
-        let (mut context, mut size) = (Context::new(&SHA256), 0);
+        let mut context = Context::new(&SHA256);
+        let mut size = 0;
         let mut add = |path: &Path, status: &Metadata| {
             context.update(&fingerprint_bytes(path, status));
             size += status.len() + 512;
@@ -122,14 +129,14 @@ fn fingerprint_bytes(path: &Path, status: &Metadata) -> Vec<u8> {
 }
 
 /// Ends a stream with the result of the thread that wrote it.
-struct Outcome(Option<std::thread::JoinHandle<io::Result<()>>>);
+struct PackerResult(Option<std::thread::JoinHandle<io::Result<()>>>);
 
-impl Read for Outcome {
+impl Read for PackerResult {
     fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
-        let result = self.0.take().map_or(Ok(()), |thread| {
-            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        });
-        result.map(|()| 0)
+        if let Some(packer) = self.0.take() {
+            packer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        }
+        Ok(0)
     }
 }
 
@@ -139,28 +146,30 @@ fn index<R: Read>(entries: tar::Entries<R>) -> io::Result<Members> {
     let mut links = Vec::new();
     for entry in entries {
         let entry = entry?;
-        let name = clean(&entry.path()?);
+        let name = normalize(&entry.path()?);
         let top = name.iter().next().unwrap_or_default().to_string_lossy();
         let is_hex_id =
             top.get(..64).is_some_and(|id| id.bytes().all(|byte| byte.is_ascii_hexdigit()));
-        if !(top.is_empty()
-            || is_hex_id
-            || IMAGE_FILES.contains(&&*top)
-            || members.contains_key(Path::new("oci-layout")))
-        {
+        let belongs_in_an_image = top.is_empty() || is_hex_id || IMAGE_FILES.contains(&&*top);
+        if !belongs_in_an_image && !members.contains_key(Path::new("oci-layout")) {
             break;
         }
         // `docker save` stores a repeated layer as a link.
         match entry.link_name()? {
             Some(target) if entry.header().entry_type().is_symlink() => {
-                links.push((clean(&name.with_file_name(&*target)), name))
+                links.push((normalize(&name.with_file_name(&*target)), name))
             }
-            Some(target) => links.push((clean(&target), name)),
-            None => drop(members.insert(name, (entry.raw_file_position(), entry.size()))),
+            Some(target) => links.push((normalize(&target), name)),
+            None => {
+                members
+                    .insert(name, Extent { offset: entry.raw_file_position(), size: entry.size() });
+            }
         }
     }
     for (target, name) in links {
-        members.extend(members.get(&target).map(|&place| (name, place)));
+        if let Some(&extent) = members.get(&target) {
+            members.insert(name, extent);
+        }
     }
     Ok(members)
 }

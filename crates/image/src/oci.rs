@@ -6,7 +6,8 @@ use std::io::Read;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::{Digest, Error, Result};
+use crate::digest::Digest;
+use crate::error::{Error, Result};
 
 pub const MANIFEST_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";
 pub(crate) const ACCEPTED_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
@@ -134,10 +135,8 @@ pub(crate) fn read_document(input: impl Read) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-pub(crate) fn parse<T: DeserializeOwned>(what: &str, bytes: &[u8]) -> Result<T> {
-    serde_json::from_slice(bytes).map_err(|error| {
-        Error::Invalid(format!("{what} is not in a form that Ramet reads: {error}"))
-    })
+pub(crate) fn parse<T: DeserializeOwned>(what: &'static str, bytes: &[u8]) -> Result<T> {
+    serde_json::from_slice(bytes).map_err(|source| Error::Malformed { what, source })
 }
 
 #[cfg(test)]

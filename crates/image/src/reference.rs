@@ -5,7 +5,8 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use crate::{Digest, Error};
+use crate::digest::Digest;
+use crate::error::Error;
 
 pub(crate) const DOCKER_HUB: &str = "docker.io";
 const PATH_PREFIXES: [&str; 3] = ["oci:", "oci-archive:", "docker-archive:"];
@@ -63,14 +64,10 @@ impl FromStr for Reference {
             None => (None, text),
         };
         let (rest, digest) = match rest.split_once('@') {
-            Some((rest, digest)) => (
-                rest,
-                Some(
-                    digest
-                        .parse()
-                        .map_err(|_| refuse("write a digest as sha256: and 64 hex digits"))?,
-                ),
-            ),
+            Some((rest, digest)) => {
+                let malformed = |_| refuse("write a digest as sha256: and 64 hex digits");
+                (rest, Some(digest.parse().map_err(malformed)?))
+            }
             None => (rest, None),
         };
         let (registry, rest) = match rest.split_once('/') {

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use ramet_guest::Stock;
+use ramet_guest::GuestAssets;
 use ramet_protocol::service::Exec;
 
-pub fn stock() -> Stock {
-    Stock::obtain(&Path::new(env!("CARGO_TARGET_TMPDIR")).join("stock"), &|_| {}).unwrap()
+pub fn assets() -> GuestAssets {
+    GuestAssets::obtain(&Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"), &|_| {}).unwrap()
 }
 
 pub fn sh(script: &str) -> Exec {

@@ -3,13 +3,14 @@
 use std::io::{self, Read};
 
 use ureq::BodyReader;
-use ureq::http::Method;
+use ureq::http::{Method, StatusCode};
 
-use super::{RETRIES, Registry};
-use crate::{Descriptor, Result};
+use super::client::{Client, RETRIES};
+use crate::error::Result;
+use crate::oci::Descriptor;
 
 pub struct Download<'a> {
-    registry: &'a Registry,
+    client: &'a Client,
     url: String,
     size: u64,
     offset: u64,
@@ -20,22 +21,24 @@ pub struct Download<'a> {
 }
 
 impl<'a> Download<'a> {
-    pub fn start(registry: &'a Registry, blob: &Descriptor) -> Result<Self> {
-        let (url, size) = (registry.url(&format!("blobs/{}", blob.digest)), blob.size);
-        let this = Self { registry, url, size, offset: 0, furthest: 0, failures: 0, body: None };
-        Ok(Self { body: Some(this.request()?), ..this })
+    pub fn start(client: &'a Client, blob: &Descriptor) -> Result<Self> {
+        let url = client.url(&format!("blobs/{}", blob.digest));
+        let mut download =
+            Self { client, url, size: blob.size, offset: 0, furthest: 0, failures: 0, body: None };
+        download.body = Some(download.request()?);
+        Ok(download)
     }
 
     fn request(&self) -> Result<BodyReader<'static>> {
-        let response = self.registry.call(Method::GET, &self.url, |request| {
-            let request = if self.offset > 0 {
-                request.header("Range", format!("bytes={}-", self.offset))
-            } else {
-                request
-            };
-            self.registry.agent.run(request.body(())?)
+        let response = self.client.call(Method::GET, &self.url, |agent, mut request| {
+            if self.offset > 0 {
+                request = request.header("Range", format!("bytes={}-", self.offset));
+            }
+            agent.run(request.body(())?)
         })?;
-        let repeated = if response.status() == 206 { 0 } else { self.offset };
+        // A server that knows nothing of ranges sends the whole blob again.
+        let repeated =
+            if response.status() == StatusCode::PARTIAL_CONTENT { 0 } else { self.offset };
         let mut body = response.into_body().into_reader();
         io::copy(&mut body.by_ref().take(repeated), &mut io::sink())?;
         Ok(body)
@@ -44,7 +47,7 @@ impl<'a> Download<'a> {
     fn cut_off(&self, error: &dyn std::error::Error) -> io::Error {
         io::Error::other(format!(
             "the download from {} was cut off after {} of {} bytes ({error}); try again",
-            self.registry.reference.registry, self.offset, self.size
+            self.client.reference.registry, self.offset, self.size
         ))
     }
 }

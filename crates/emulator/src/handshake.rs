@@ -25,7 +25,7 @@ pub enum Answer {
     /// How a supervisor of the first release admits a stream.
     AdmittedByFirstRelease,
     /// The host runs another build, and has work that a restart would lose.
-    Stale,
+    OtherBuildInUse,
     Status(Status),
     /// The supervisor's version. The stream is admitted if it is also the caller's.
     Version(Version),

@@ -6,10 +6,13 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 use ureq::Agent;
 
-use crate::{Credentials, Error, Reference, Result, oci};
+use crate::credentials::Credentials;
+use crate::error::{Error, Result};
+use crate::oci;
+use crate::reference::Reference;
 
 #[derive(Deserialize)]
-struct Grant {
+struct TokenResponse {
     token: Option<String>,
     access_token: Option<String>,
 }
@@ -34,7 +37,9 @@ pub(crate) fn answer(
     }
     let parameters = parse_parameters(parameters);
     let realm = parameters.get("realm").copied().unwrap_or_default();
-    if !realm.starts_with("https://") && (reference.tls || !realm.starts_with("http://")) {
+    let is_acceptable =
+        realm.starts_with("https://") || (!reference.tls && realm.starts_with("http://"));
+    if !is_acceptable {
         return Err(Error::Invalid(format!(
             "{} asks for a login at {realm:?}, which is not an https URL",
             reference.registry
@@ -59,7 +64,7 @@ pub(crate) fn answer(
     };
     let response = response.map_err(|error| Error::Unreachable {
         registry: reference.registry.clone(),
-        error: error.into(),
+        source: error.into(),
     })?;
     match response.status().as_u16() {
         200 => {}
@@ -72,11 +77,9 @@ pub(crate) fn answer(
             });
         }
     }
-    let grant: Grant = oci::parse(
-        "the registry's token",
-        &oci::read_document(response.into_body().into_reader())?,
-    )?;
-    Ok(grant.token.or(grant.access_token).map(|token| format!("Bearer {token}")))
+    let body = oci::read_document(response.into_body().into_reader())?;
+    let granted: TokenResponse = oci::parse("the registry's token", &body)?;
+    Ok(granted.token.or(granted.access_token).map(|token| format!("Bearer {token}")))
 }
 
 /// `key="value",key=value`, where a quoted value may hold commas.

@@ -1,0 +1,79 @@
+//! The files that every Linux guest boots from, unless it is given a kernel of its own.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::cache::{self, Cached, DIGEST_LENGTH};
+use crate::error::{Result, cannot, read};
+use crate::initramfs::Initramfs;
+use crate::modules::{self, ModuleSet};
+use crate::sources::{APPLETS, BUSYBOX, KERNEL};
+use crate::{agent, builtin};
+
+/// The distribution's kernel, its modules and BusyBox, together with Ramet's agent.
+#[derive(Clone, Debug)]
+pub struct GuestAssets {
+    folder: PathBuf,
+    id: String,
+}
+
+impl GuestAssets {
+    /// Downloads them into the folder `cache`, unless they are there already.
+    pub fn obtain(cache: &Path, progress: &dyn Fn(&str)) -> Result<Self> {
+        let Cached { folder, digest } = cache::open_or_fill(cache, progress)?;
+        Ok(Self { folder, id: digest + &agent::DIGEST[..DIGEST_LENGTH] })
+    }
+
+    /// A digest of the kernel, its modules, BusyBox and the agent.
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// The kernel, as an ELF file for PVH boot.
+    pub fn kernel(&self) -> PathBuf {
+        self.folder.join(KERNEL)
+    }
+
+    pub fn busybox(&self) -> PathBuf {
+        self.folder.join(BUSYBOX)
+    }
+
+    /// A guest's initramfs: the agent and the drivers for Ramet's devices.
+    pub fn initramfs(&self) -> Result<Vec<u8>> {
+        self.initramfs_with(&modules::GUEST)?.finish()
+    }
+
+    /// The start of the emulated host's root: the agent, KVM, drivers for QEMU and BusyBox.
+    pub fn host_initramfs(&self) -> Result<Initramfs> {
+        let mut archive = self.initramfs_with(&modules::HOST)?;
+        archive.file("/bin/busybox", 0o755, &read(&self.busybox())?)?;
+        for applet in self.applets()? {
+            archive.link(format!("/bin/{applet}"), "busybox")?;
+        }
+        Ok(archive)
+    }
+
+    /// The one layer of the `builtin` image, as a tar archive.
+    pub fn builtin_layer(&self) -> Result<Vec<u8>> {
+        Ok(builtin::layer(&read(&self.busybox())?, &self.applets()?)?)
+    }
+
+    fn applets(&self) -> Result<Vec<String>> {
+        let list = read(&self.folder.join(APPLETS))?;
+        let list = String::from_utf8_lossy(&list);
+        Ok(list.lines().filter(|name| *name != BUSYBOX).map(Into::into).collect())
+    }
+
+    fn initramfs_with(&self, set: &ModuleSet) -> Result<Initramfs> {
+        let mut archive = Initramfs::new()?;
+        archive.file("/init", 0o755, agent::BINARY)?;
+        let folder = self.folder.join(set.folder);
+        let entries = fs::read_dir(&folder).map_err(cannot("list", &folder))?;
+        let mut names = entries.map(|entry| Ok(entry?.file_name())).collect::<Result<Vec<_>>>()?;
+        names.sort();
+        for name in names {
+            archive.file(Path::new("/modules").join(&name), 0o644, &read(&folder.join(&name))?)?;
+        }
+        Ok(archive)
+    }
+}
