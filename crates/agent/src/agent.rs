@@ -12,7 +12,7 @@ use ramet_protocol::poll::{Poll, Ready};
 use crate::children::Reaper;
 use crate::connections::Connections;
 use crate::flush::Flush;
-use crate::identity::{self, Papers};
+use crate::identity::{self, IdentityFiles};
 use crate::launch::Launcher;
 use crate::network::Network;
 use crate::port::Port;
@@ -26,18 +26,18 @@ pub struct Agent {
     mux: Mux,
     reaper: Reaper,
     workloads: Workloads,
-    papers: Papers,
+    identity_files: IdentityFiles,
     network: Network,
     launcher: Launcher,
     sessions: Sessions,
-    frozen: Option<Capture>,
+    frozen: Option<FrozenState>,
     /// The flush whose answer the host has not had yet.
     flush: Option<Flush>,
 }
 
 /// What a restore will need, found once while nothing can change it, not again in every clone.
 #[derive(Default)]
-struct Capture {
+struct FrozenState {
     hooks: Vec<PathBuf>,
     connections: Option<Connections>,
 }
@@ -48,9 +48,9 @@ impl Agent {
         Ok(Self {
             mux: Mux::new(Side::Guest),
             reaper: Reaper::new()?,
-            papers: Papers::mount()?,
+            identity_files: IdentityFiles::mount()?,
             network: Network::start()?,
-            launcher: Launcher::new(workloads.entrance()?)?,
+            launcher: Launcher::new(workloads.open_procs_file()?)?,
             workloads,
             sessions: Sessions::default(),
             frozen: None,
@@ -71,14 +71,14 @@ impl Agent {
                 match notice {
                     Notice::Opened(stream) => self.sessions.open(stream),
                     Notice::Control(message) => {
-                        if self.obey(message)?.is_break() {
+                        if self.handle_control(message)?.is_break() {
                             return self.workloads.thaw();
                         }
                     }
                 }
             }
             if self.frozen.is_none() {
-                self.reaper.reap(&ready, |pid, exit| self.sessions.ended(pid, &exit));
+                self.reaper.reap(&ready, |pid, exit| self.sessions.process_ended(pid, &exit));
                 self.sessions.pump(&mut self.mux, &ready, &self.launcher);
             }
             self.port.send(&mut self.mux)?;
@@ -101,13 +101,13 @@ impl Agent {
         }
     }
 
-    fn obey(&mut self, message: Control) -> io::Result<ControlFlow<()>> {
+    fn handle_control(&mut self, message: Control) -> io::Result<ControlFlow<()>> {
         match message {
             Control::Wake(wake) => {
                 let outcome = self.wake(*wake).map(|()| VERSION).map_err(|why| why.to_string());
                 if outcome.is_err() {
                     // No command that waits behind a failed wake may start.
-                    self.frozen = Some(Capture::default());
+                    self.frozen = Some(FrozenState::default());
                 }
                 self.mux.control(Control::Awake(outcome));
             }
@@ -149,32 +149,36 @@ impl Agent {
     fn freeze(&mut self) -> io::Result<()> {
         self.workloads.freeze()?;
         let connections = self.network.outside_connections();
-        self.frozen = Some(Capture { hooks: hooks::list(), connections });
+        self.frozen = Some(FrozenState { hooks: hooks::list(), connections });
         self.mux.hold();
         Ok(())
     }
 
     fn wake(&mut self, wake: Wake) -> io::Result<()> {
-        let capture = self.frozen.take().unwrap_or_default();
+        let frozen = self.frozen.take().unwrap_or_default();
         self.mux.new_epoch();
         self.flush = None;
         self.sessions.abandon_all();
-        self.papers.reseed(wake.entropy)?;
-        wake.clock.map(identity::set_clock).transpose()?;
+        self.identity_files.reseed(wake.entropy)?;
+        if let Some(time) = wake.clock {
+            identity::set_clock(time)?;
+        }
         if let Some(identity) = &wake.identity {
-            self.papers.assume(identity)?;
+            self.identity_files.set_identity(identity)?;
         }
         if let Some(defaults) = wake.defaults {
             self.launcher.defaults = defaults;
         }
         wake.added_memory.iter().try_for_each(memory::await_online)?;
-        if let Some(connections) = capture.connections {
+        if let Some(connections) = frozen.connections {
             connections.reset();
         }
         self.network.set(wake.network)?;
         self.workloads.thaw()?;
         if wake.identity.is_some() {
-            capture.hooks.iter().try_for_each(|hook| hooks::run(hook, &self.launcher))?;
+            for hook in &frozen.hooks {
+                hooks::run(hook, &self.launcher)?;
+            }
         }
         Ok(())
     }

@@ -24,25 +24,30 @@ impl Background {
         self.deadlines.push((pid, deadline));
     }
 
-    pub fn ended(&mut self, pid: Pid) {
+    pub fn process_ended(&mut self, pid: Pid) {
         self.deadlines.retain(|(other, _)| *other != pid);
     }
 
     pub fn watch<'a>(&'a self, poll: &mut Poll<'a>) {
-        self.drains.iter().for_each(|output| poll.watch(output, Interest::IN));
-        self.deadlines.iter().for_each(|(_, deadline)| poll.until(*deadline));
+        for output in &self.drains {
+            poll.watch(output, Interest::IN);
+        }
+        for (_, deadline) in &self.deadlines {
+            poll.until(*deadline);
+        }
     }
 
     pub fn pump(&mut self, ready: &Ready) {
-        self.drains.retain(|output| {
-            !ready.readable(output) || {
-                let mut dropped = Vec::with_capacity(16 << 10);
-                let read = rustix::io::read(output, spare_capacity(&mut dropped));
-                matches!(read, Ok(1..) | Err(Errno::AGAIN))
-            }
-        });
+        self.drains.retain(|output| !ready.readable(output) || discard_some(output));
         for (pid, _) in self.deadlines.extract_if(.., |(_, at)| *at <= Instant::now()) {
             crate::children::kill(pid);
         }
     }
+}
+
+/// Returns whether more may come.
+fn discard_some(output: &OwnedFd) -> bool {
+    let mut discarded = Vec::with_capacity(16 << 10);
+    let read = rustix::io::read(output, spare_capacity(&mut discarded));
+    matches!(read, Ok(1..) | Err(Errno::AGAIN))
 }

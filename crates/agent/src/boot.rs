@@ -14,13 +14,13 @@ use rustix::process::{Resource, Rlimit};
 use crate::support::{Context, wait_for, warn};
 
 /// How long a driver may take to find its device.
-pub const PROBE_LIMIT: Duration = Duration::from_secs(20);
+pub const PROBE_TIMEOUT: Duration = Duration::from_secs(20);
 pub const CGROUPS: &str = "/sys/fs/cgroup";
 /// The mounts that all others but the root and the identity files lie under.
 pub const TOP_MOUNTS: [&str; 4] = ["/dev", "/proc", "/sys", "/run"];
 const DISK: &str = "/dev/vda";
 const NEW_ROOT: &str = "/disk";
-const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+const NO_SUID_OR_DEVICES: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Root {
@@ -33,15 +33,15 @@ pub fn set_up() -> io::Result<Root> {
     let files = Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) };
     rustix::process::setrlimit(Resource::Nofile, files).cannot("raise the limit on open files")?;
     mount("devtmpfs", "/dev", MountFlags::NOSUID, c"size=4m")?;
-    mount("proc", "/proc", PLAIN, c"")?;
-    mount("sysfs", "/sys", PLAIN, c"")?;
+    mount("proc", "/proc", NO_SUID_OR_DEVICES, c"")?;
+    mount("sysfs", "/sys", NO_SUID_OR_DEVICES, c"")?;
     // Files in memory cannot be killed, so these sizes together stay well short of all of it.
-    mount("tmpfs", "/run", PLAIN, c"mode=755,size=20%")?;
-    mount("tmpfs", "/dev/shm", PLAIN, c"mode=1777,size=50%")?;
+    mount("tmpfs", "/run", NO_SUID_OR_DEVICES, c"mode=755,size=20%")?;
+    mount("tmpfs", "/dev/shm", NO_SUID_OR_DEVICES, c"mode=1777,size=50%")?;
     mount("devpts", "/dev/pts", MountFlags::NOSUID, c"gid=5,mode=620,ptmxmode=666")?;
     // Without this option, each move into a cgroup waits out an RCU grace period.
-    mount("cgroup2", CGROUPS, PLAIN, c"favordynmods")
-        .or_else(|_| mount("cgroup2", CGROUPS, PLAIN, c""))?;
+    mount("cgroup2", CGROUPS, NO_SUID_OR_DEVICES, c"favordynmods")
+        .or_else(|_| mount("cgroup2", CGROUPS, NO_SUID_OR_DEVICES, c""))?;
     for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
         symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))
             .cannot(format_args!("link /dev/{name}"))?;
@@ -73,10 +73,11 @@ fn mount(kind: &str, at: &str, flags: MountFlags, options: &CStr) -> io::Result<
 }
 
 fn load_modules() -> io::Result<()> {
+    // From `linux/module.h`. Neither libc nor linux-raw-sys has it.
     const MODULE_INIT_COMPRESSED_FILE: i32 = 4;
     for path in sorted_entries("/modules") {
-        let plain = path.extension().is_some_and(|extension| extension == "ko");
-        let flags = if plain { 0 } else { MODULE_INIT_COMPRESSED_FILE };
+        let is_compressed = path.extension().is_none_or(|extension| extension != "ko");
+        let flags = if is_compressed { MODULE_INIT_COMPRESSED_FILE } else { 0 };
         // Not every machine needs every module. One that does fails later, with this on its console.
         if let Err(error) = rustix::system::finit_module(File::open(&path)?, c"", flags) {
             warn(format_args!("cannot load {}: {error}", path.display()));
@@ -87,7 +88,7 @@ fn load_modules() -> io::Result<()> {
 }
 
 fn switch_root() -> io::Result<()> {
-    wait_for(PROBE_LIMIT, || Path::new(DISK).exists().then_some(())).cannot("find the disk")?;
+    wait_for(PROBE_TIMEOUT, || Path::new(DISK).exists().then_some(())).cannot("find the disk")?;
     fs::create_dir(NEW_ROOT)?;
     // With access times, a clone that only reads would still write to its disk. With
     // `discard`, the blocks of deleted files go back to the host.

@@ -20,11 +20,11 @@ impl Reaper {
         poll.watch(&self.0, Interest::IN);
     }
 
-    pub fn reap(&self, ready: &Ready, mut ended: impl FnMut(Pid, Exit)) {
+    pub fn reap(&self, ready: &Ready, mut process_ended: impl FnMut(Pid, Exit)) {
         if ready.readable(&self.0) {
             _ = rustix::io::read(&self.0, &mut [0; size_of::<libc::signalfd_siginfo>()]);
             while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
-                ended(pid, exit_of(status));
+                process_ended(pid, exit_of(status));
             }
         }
     }

@@ -14,7 +14,7 @@ use crate::children;
 use crate::launch::Launcher;
 
 const FOLDER: &str = "/etc/ramet/post-clone.d";
-const LIMIT: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 pub fn list() -> Vec<PathBuf> {
     let mut hooks = sorted_entries(FOLDER);
@@ -42,7 +42,7 @@ pub fn run(hook: &Path, launcher: &Launcher) -> io::Result<()> {
 
 fn wait(pid: Pid) -> io::Result<Exit> {
     let process = rustix::process::pidfd_open(pid, PidfdFlags::empty())?;
-    let deadline = Instant::now() + LIMIT;
+    let deadline = Instant::now() + TIMEOUT;
     while Instant::now() < deadline {
         let mut poll = Poll::default();
         poll.watch(&process, Interest::IN);

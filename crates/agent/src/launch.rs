@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use rustix::process::Pid;
 
 use crate::account::Account;
-use crate::spawn::{Failure, Image, Spawn};
+use crate::spawn::{Executable, Failure, Spawn};
 use crate::support::Context;
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -39,8 +39,12 @@ impl Launcher {
 
     /// Tools run as root unless told otherwise, whoever the image's commands run as.
     pub fn account(&self, exec: &Exec) -> Result<Account, Exit> {
-        let default = self.defaults.user.as_deref().filter(|_| exec.program != Program::Tool);
-        Account::look_up(exec.user.as_deref().or(default).unwrap_or("")).map_err(Exit::Refused)
+        let default = match exec.program {
+            Program::Tool => None,
+            Program::Argv | Program::Entrypoint => self.defaults.user.as_deref(),
+        };
+        let user = exec.user.as_deref().or(default).unwrap_or("");
+        Account::look_up(user).map_err(|error| Exit::Refused(error.to_string()))
     }
 
     pub fn start_on_console(&self, exec: &Exec, input: Option<BorrowedFd>) -> Result<Pid, Exit> {
@@ -57,13 +61,15 @@ impl Launcher {
         let system = rustix::system::uname();
         let env = environment(exec, &self.defaults, &user.home, system.nodename().to_bytes());
         let workdir = self.workdir(exec);
+        let c_argv = argv.iter().map(|word| c_string(&[word.as_bytes()]));
+        let c_env = env.iter().map(|(key, value)| c_string(&[key, b"=", value]));
         let spawn = Spawn {
-            image: match exec.program {
-                Program::Tool => Image::Open(self.agent.as_fd()),
-                _ => Image::Search(candidates(name.as_bytes(), &env)?),
+            executable: match exec.program {
+                Program::Tool => Executable::Open(self.agent.as_fd()),
+                _ => Executable::Search(candidates(name.as_bytes(), &env)?),
             },
-            argv: argv.iter().map(|word| c_string(&[word.as_bytes()])).collect::<Result<_, _>>()?,
-            env: env.iter().map(|(k, v)| c_string(&[k, b"=", v])).collect::<Result<_, _>>()?,
+            argv: c_argv.collect::<Result<_, _>>()?,
+            env: c_env.collect::<Result<_, _>>()?,
             workdir: &c_string(&[workdir.as_os_str().as_bytes()])?,
             account: user,
             stdio,
@@ -83,8 +89,8 @@ impl Launcher {
         let mut folder = PathBuf::from("/");
         folder.extend(&self.defaults.workdir);
         folder.extend(&exec.workdir);
-        let made = exec.workdir.is_none() || exec.program == Program::Entrypoint;
-        if made && folder != Path::new("/") && !folder.exists() {
+        let may_create = exec.workdir.is_none() || exec.program == Program::Entrypoint;
+        if may_create && folder != Path::new("/") && !folder.exists() {
             // If this fails, so does entering it, which is reported.
             _ = std::fs::create_dir_all(&folder);
         }
@@ -96,7 +102,9 @@ fn command_line<'a>(exec: &'a Exec, image: &'a Defaults) -> Vec<&'a OsStr> {
     let mut words = Vec::new();
     if exec.program == Program::Entrypoint {
         words.extend(image.entrypoint.iter().map(OsStr::new));
-        words.extend(image.cmd.iter().filter(|_| exec.argv.is_empty()).map(OsStr::new));
+        if exec.argv.is_empty() {
+            words.extend(image.cmd.iter().map(OsStr::new));
+        }
     }
     words.extend(exec.argv.iter().map(OsStr::new));
     words
@@ -116,9 +124,9 @@ fn environment<'a>(
         env.push((b"TERM", b"xterm"));
     }
     let of_image = image.env.iter().filter_map(|entry| entry.split_once('='));
+    let of_image = of_image.map(|(key, value)| (key.as_bytes(), value.as_bytes()));
     let asked = exec.env.iter().map(|(key, value)| (key.as_bytes(), value.as_bytes()));
-    for (key, value) in of_image.map(|(key, value)| (key.as_bytes(), value.as_bytes())).chain(asked)
-    {
+    for (key, value) in of_image.chain(asked) {
         match env.iter_mut().find(|(known, _)| *known == key) {
             Some(variable) => variable.1 = value,
             None => env.push((key, value)),

@@ -9,7 +9,7 @@ use crate::support::{Context, wait_for};
 
 const BLOCKS: &str = "/sys/devices/system/memory";
 /// For each block.
-const LIMIT: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn await_online(range: &Range<u64>) -> io::Result<()> {
     let size = fs::read_to_string(format!("{BLOCKS}/block_size_bytes"))
@@ -17,7 +17,7 @@ pub fn await_online(range: &Range<u64>) -> io::Result<()> {
     let size = u64::from_str_radix(size.trim(), 16).map_err(io::Error::other)?;
     for block in range.start / size..range.end.div_ceil(size) {
         let state = format!("{BLOCKS}/memory{block}/state");
-        wait_for(LIMIT, || fs::read(&state).ok().filter(|state| state == b"online\n"))
+        wait_for(TIMEOUT, || fs::read(&state).ok().filter(|state| state == b"online\n"))
             .cannot(format_args!("bring the memory at {:#x} online", block * size))?;
     }
     Ok(())

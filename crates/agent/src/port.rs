@@ -10,7 +10,7 @@ use ramet_protocol::PORT_NAME;
 use ramet_protocol::mux::{CHUNK, Mux};
 use ramet_protocol::poll::{Interest, Poll, Ready};
 
-use crate::boot::{PROBE_LIMIT, sorted_entries};
+use crate::boot::{PROBE_TIMEOUT, sorted_entries};
 use crate::support::{Context, wait_for};
 
 /// The driver hands over one page at a time.
@@ -28,7 +28,7 @@ impl Port {
             let device = Path::new("/dev").join(port.file_name()?);
             File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(device).ok()
         };
-        wait_for(PROBE_LIMIT, find).map(Self).cannot(format_args!("open the port {PORT_NAME}"))
+        wait_for(PROBE_TIMEOUT, find).map(Self).cannot(format_args!("open the port {PORT_NAME}"))
     }
 
     pub fn watch<'a>(&'a self, mux: &Mux, poll: &mut Poll<'a>) {

@@ -10,7 +10,7 @@ use rustix::system::{RebootCommand, reboot};
 
 use crate::support::{wait_for, warn};
 
-const GRACE: Duration = Duration::from_secs(2);
+const GRACE_PERIOD: Duration = Duration::from_secs(2);
 
 pub fn fail(why: impl Display) -> ! {
     warn(why);
@@ -22,15 +22,17 @@ pub fn shut_down() -> ! {
     for signal in [Signal::TERM, Signal::KILL] {
         // "Group 1" is how `kill` spells every process but init.
         _ = rustix::process::kill_process_group(Pid::INIT, signal);
-        _ = wait_for(GRACE, || all_reaped().then_some(()));
+        _ = wait_for(GRACE_PERIOD, || all_reaped().then_some(()));
     }
     rustix::fs::sync();
     let mounts = std::fs::read_to_string("/proc/mounts").unwrap_or_default();
-    let others = mounts.lines().filter_map(|line| {
+    let on_disks = mounts.lines().filter_map(|line| {
         let mut fields = line.split(' ');
-        fields.next().filter(|device| device.starts_with("/dev/")).and(fields.next())
+        let device = fields.next()?;
+        let mount_point = fields.next()?;
+        device.starts_with("/dev/").then_some(mount_point)
     });
-    for at in others.filter(|at| *at != "/").chain(["/"]) {
+    for at in on_disks.filter(|at| *at != "/").chain(["/"]) {
         if let Err(error) = mount_remount(at, MountFlags::RDONLY, "") {
             warn(format_args!("cannot make {at} read-only: {error}"));
         }

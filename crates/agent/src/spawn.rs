@@ -14,14 +14,14 @@ use rustix::{process, stdio, thread};
 
 use crate::account::Account;
 
-pub enum Image<'a> {
+pub enum Executable<'a> {
     /// The first of these that can be run.
     Search(Vec<CString>),
     Open(BorrowedFd<'a>),
 }
 
 pub struct Spawn<'a> {
-    pub image: Image<'a>,
+    pub executable: Executable<'a>,
     pub argv: Vec<CString>,
     pub env: Vec<CString>,
     pub workdir: &'a CStr,
@@ -118,24 +118,25 @@ impl Child<'_> {
 
     fn exec(&self) -> Errno {
         let attempt = |at: c_int, path: &CStr, flags: c_int| {
-            let (argv, env) = (self.argv.as_ptr(), self.env.as_ptr());
+            let argv = self.argv.as_ptr();
+            let env = self.env.as_ptr();
             // SAFETY: both lists end in null, and point to strings that `spawn` keeps alive.
             unsafe { libc::syscall(libc::SYS_execveat, at, path.as_ptr(), argv, env, flags) };
             last_errno()
         };
-        let paths = match &self.spawn.image {
-            Image::Open(file) => return attempt(file.as_raw_fd(), c"", libc::AT_EMPTY_PATH),
-            Image::Search(paths) => paths,
+        let paths = match &self.spawn.executable {
+            Executable::Open(file) => return attempt(file.as_raw_fd(), c"", libc::AT_EMPTY_PATH),
+            Executable::Search(paths) => paths,
         };
-        let mut verdict = Errno::NOENT;
+        let mut error = Errno::NOENT;
         for path in paths {
             match attempt(libc::AT_FDCWD, path, 0) {
                 Errno::NOENT | Errno::NOTDIR => {}
-                Errno::ACCESS => verdict = Errno::ACCESS,
+                Errno::ACCESS => error = Errno::ACCESS,
                 other => return other,
             }
         }
-        verdict
+        error
     }
 }
 

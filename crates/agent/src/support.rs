@@ -4,6 +4,14 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
+/// The host receives errors as text, so this displays its source too.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {action}: {source}")]
+struct FailedAction {
+    action: String,
+    source: io::Error,
+}
+
 pub trait Context<T> {
     /// Completes the sentence "cannot ...".
     fn cannot(self, what: impl Display) -> io::Result<T>;
@@ -12,8 +20,8 @@ pub trait Context<T> {
 impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
     fn cannot(self, what: impl Display) -> io::Result<T> {
         self.map_err(|error| {
-            let error = error.into();
-            io::Error::new(error.kind(), format!("cannot {what}: {error}"))
+            let source = error.into();
+            io::Error::new(source.kind(), FailedAction { action: what.to_string(), source })
         })
     }
 }
@@ -24,14 +32,14 @@ pub fn warn(message: impl Display) {
 }
 
 /// Asks again and again, for what the kernel does in its own time and announces to no descriptor.
-pub fn wait_for<T>(limit: Duration, mut look: impl FnMut() -> Option<T>) -> io::Result<T> {
-    let deadline = Instant::now() + limit;
+pub fn wait_for<T>(timeout: Duration, mut check: impl FnMut() -> Option<T>) -> io::Result<T> {
+    let deadline = Instant::now() + timeout;
     loop {
-        if let Some(found) = look() {
+        if let Some(found) = check() {
             return Ok(found);
         }
         if Instant::now() > deadline {
-            return Err(io::Error::new(io::ErrorKind::TimedOut, format!("waited {limit:?}")));
+            return Err(io::Error::new(io::ErrorKind::TimedOut, format!("waited {timeout:?}")));
         }
         std::thread::sleep(Duration::from_millis(1));
     }

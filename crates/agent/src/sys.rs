@@ -8,6 +8,8 @@ use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 
 use libc::{c_int, c_short};
+use linux_raw_sys::general::rand_pool_info;
+use linux_raw_sys::ioctl::{RNDADDENTROPY, RNDRESEEDCRNG};
 
 fn check(result: c_int) -> io::Result<c_int> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
@@ -41,32 +43,17 @@ pub fn unblock_signals() {
 
 /// Credits `entropy` to the kernel's pool, and makes every generator start again from the pool.
 pub fn reseed(random: &File, entropy: [u8; 32]) -> io::Result<()> {
-    const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
-    const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+    /// `rand_pool_info` ends in an array of no fixed length.
     #[repr(C)]
-    struct Gift {
-        bits: c_int,
-        length: c_int,
+    struct RandPoolInfo {
+        header: rand_pool_info,
         bytes: [u8; 32],
     }
-    // SAFETY: `Gift` is a `rand_pool_info` with its data, and the second request takes nothing.
+    let header = rand_pool_info { entropy_count: 32 * 8, buf_size: 32, buf: Default::default() };
+    // SAFETY: the header is followed by as many bytes as it says. The second request takes nothing.
     unsafe {
-        ioctl(random, RNDADDENTROPY, &Gift { bits: 256, length: 32, bytes: entropy })?;
-        ioctl(random, RNDRESEEDCRNG, std::ptr::null::<()>()).map(drop)
-    }
-}
-
-/// Makes a KVM VM with an interrupt controller and one vCPU, which live until this process ends.
-pub fn create_idle_vm(kvm: &File) -> io::Result<()> {
-    const KVM_CREATE_VM: libc::Ioctl = 0xae01;
-    const KVM_CREATE_IRQCHIP: libc::Ioctl = 0xae60;
-    const KVM_CREATE_VCPU: libc::Ioctl = 0xae41;
-    let zero = std::ptr::null::<()>();
-    // SAFETY: each request takes a plain number, and the VM's descriptor has no other owner.
-    unsafe {
-        let vm = OwnedFd::from_raw_fd(ioctl(kvm, KVM_CREATE_VM, zero)?);
-        ioctl(&vm, KVM_CREATE_IRQCHIP, zero)?;
-        ioctl(&vm, KVM_CREATE_VCPU, zero).map(drop)
+        ioctl(random, RNDADDENTROPY.into(), &RandPoolInfo { header, bytes: entropy })?;
+        ioctl(random, RNDRESEEDCRNG.into(), std::ptr::null::<()>()).map(drop)
     }
 }
 
@@ -78,9 +65,8 @@ pub struct Interface<'a> {
 
 impl Interface<'_> {
     pub fn set_up(&self, up: bool) -> io::Result<()> {
-        const UP: c_short = 1;
-        const MULTICAST: c_short = 0x1000;
-        let ifru_flags = if up { UP | MULTICAST } else { MULTICAST };
+        let flags = if up { libc::IFF_UP | libc::IFF_MULTICAST } else { libc::IFF_MULTICAST };
+        let ifru_flags = c_short::try_from(flags).map_err(io::Error::other)?;
         self.set(libc::SIOCSIFFLAGS, libc::__c_anonymous_ifr_ifru { ifru_flags })
     }
 
@@ -101,8 +87,10 @@ impl Interface<'_> {
         let name = std::ffi::CString::new(self.name)?;
         // SAFETY: all zeros is a valid `rtentry`.
         let mut route: libc::rtentry = unsafe { zeroed() };
-        (route.rt_dst, route.rt_genmask) = (socket_address(to), socket_address(mask));
-        (route.rt_dev, route.rt_flags) = (name.as_ptr().cast_mut(), libc::RTF_UP);
+        route.rt_dst = socket_address(to);
+        route.rt_genmask = socket_address(mask);
+        route.rt_dev = name.as_ptr().cast_mut();
+        route.rt_flags = libc::RTF_UP;
         if let Some(gateway) = gateway {
             route.rt_gateway = socket_address(gateway);
             route.rt_flags |= libc::RTF_GATEWAY;

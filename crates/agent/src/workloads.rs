@@ -13,7 +13,7 @@ use ramet_protocol::poll::{Interest, Poll};
 use crate::boot::{CGROUPS, Root};
 use crate::support::Context;
 
-const FREEZE_LIMIT: Duration = Duration::from_secs(5);
+const FREEZE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Workloads {
     freeze: File,
@@ -42,7 +42,7 @@ impl Workloads {
     }
 
     /// The file that a process writes `0` to, to become a workload.
-    pub fn entrance(&self) -> io::Result<File> {
+    pub fn open_procs_file(&self) -> io::Result<File> {
         open_to_write("cgroup.procs")
     }
 
@@ -53,7 +53,11 @@ impl Workloads {
         }
         self.freeze.write_at(b"1", 0).cannot("freeze workloads")?;
         self.frozen = true;
-        self.await_frozen().or_else(|error| self.thaw().and(Err(error)))
+        let frozen = self.await_frozen();
+        if frozen.is_err() {
+            self.thaw()?;
+        }
+        frozen
     }
 
     pub fn thaw(&mut self) -> io::Result<()> {
@@ -64,12 +68,12 @@ impl Workloads {
     }
 
     fn await_frozen(&self) -> io::Result<()> {
-        let deadline = Instant::now() + FREEZE_LIMIT;
+        let deadline = Instant::now() + FREEZE_TIMEOUT;
         while !self.reports("frozen 1")? {
             let now = Instant::now();
             if now >= deadline {
                 return Err(io::Error::other(format!(
-                    "workloads did not freeze in {FREEZE_LIMIT:?}: look for a process stuck in the \
+                    "workloads did not freeze in {FREEZE_TIMEOUT:?}: look for a process stuck in the \
                      kernel (state D), and try again"
                 )));
             }
@@ -94,7 +98,8 @@ fn limit_processes() -> io::Result<()> {
         let text = fs::read_to_string(format!("/proc/sys/kernel/{name}"))?;
         text.trim().parse().map_err(io::Error::other)
     };
-    let most = limit("threads-max")?.min(limit("pid_max")?) / 4 * 3;
+    let kernel_limit = limit("threads-max")?.min(limit("pid_max")?);
+    let workload_limit = kernel_limit / 4 * 3;
     fs::write(format!("{CGROUPS}/cgroup.subtree_control"), "+pids")?;
-    fs::write(path("pids.max"), most.to_string())
+    fs::write(path("pids.max"), workload_limit.to_string())
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::service::Exec;
+use crate::exec::Exec;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Job {

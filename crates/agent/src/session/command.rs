@@ -19,7 +19,7 @@ use crate::launch::Launcher;
 /// More than a terminal buffers. Unlike a pipe, it cannot say how much it holds.
 const TERMINAL_BACKLOG: usize = 128 << 10;
 /// Leaves room in one frame for the event's own header.
-const MOST_READ: usize = CHUNK - 16;
+const MAX_READ: usize = CHUNK - 16;
 const END_OF_FILE: u8 = 4;
 
 pub struct Command {
@@ -43,14 +43,17 @@ struct Output {
 impl Command {
     pub fn start(exec: &Exec, launcher: &Launcher) -> Result<Self, Exit> {
         let account = launcher.account(exec)?;
-        let (near, far) = stdio::open(exec, account.uid)
+        let (agent_ends, child_ends) = stdio::open(exec, account.uid)
             .map_err(|error| Exit::Refused(format!("cannot set up input and output: {error}")))?;
         let output = |fd: Option<_>, event| fd.map(|fd| Output { fd, event, left: None });
-        let outputs = [output(near.output, Event::Stdout as _), output(near.errors, Event::Stderr)];
+        let outputs = [
+            output(agent_ends.output, Event::Stdout as _),
+            output(agent_ends.errors, Event::Stderr),
+        ];
         Ok(Self {
-            pid: launcher.start(exec, &account, far.or(launcher.null.as_fd()))?,
+            pid: launcher.start(exec, &account, child_ends.stdio(launcher.null.as_fd()))?,
             terminal: exec.terminal.is_some(),
-            input: near.input,
+            input: agent_ends.input,
             mid_line: false,
             outputs: outputs.into_iter().flatten().collect(),
             deadline: exec.timeout.and_then(|timeout| Instant::now().checked_add(timeout)),
@@ -59,13 +62,15 @@ impl Command {
         })
     }
 
-    pub fn number(&self) -> u32 {
+    pub fn pid(&self) -> u32 {
         self.pid.as_raw_pid().cast_unsigned()
     }
 
     pub fn resize(&self, size: TerminalSize) -> Outcome {
-        let terminal = self.outputs.first().filter(|_| self.terminal);
-        let terminal = terminal.ok_or("the command has no terminal")?;
+        let terminal = match self.outputs.first() {
+            Some(output) if self.terminal => output,
+            _ => return Err("the command has no terminal".into()),
+        };
         stdio::resize(&terminal.fd, size)
             .map_err(|why| format!("cannot resize the terminal: {why}"))
     }
@@ -82,22 +87,23 @@ impl Command {
         if self.exit.is_none() {
             children::kill(self.pid);
             // Hanging up reaches a shell's jobs, which are in groups of their own.
-            self.outputs.retain(|_| !self.terminal);
+            if self.terminal {
+                self.outputs.clear();
+            }
         }
         self.deadline = None;
         self.detach(background);
     }
 
-    pub fn ended(&mut self, pid: Pid, exit: &Exit) {
+    pub fn process_ended(&mut self, pid: Pid, exit: &Exit) {
         if pid != self.pid || self.exit.is_some() {
             return;
         }
         self.exit = Some(if self.timed_out { Exit::TimedOut } else { exit.clone() });
-        (self.input, self.deadline) = (None, None);
+        self.input = None;
+        self.deadline = None;
         for output in &mut self.outputs {
-            let unread = || usize::try_from(rustix::io::ioctl_fionread(&output.fd).ok()?).ok();
-            output.left =
-                Some(if self.terminal { TERMINAL_BACKLOG } else { unread().unwrap_or(0) });
+            output.left = Some(if self.terminal { TERMINAL_BACKLOG } else { bytes_in(&output.fd) });
         }
     }
 
@@ -106,7 +112,7 @@ impl Command {
     }
 
     pub fn watch_for<'a>(&'a self, has_input: bool, has_room: bool, poll: &mut Poll<'a>) {
-        if let Some(input) = self.input.as_ref().filter(|_| has_input) {
+        if has_input && let Some(input) = &self.input {
             poll.watch(input, Interest::OUT);
         }
         if let Some(deadline) = self.deadline {
@@ -122,7 +128,7 @@ impl Command {
         }
     }
 
-    /// Returns false once the command's end has been said.
+    /// Returns false once the command's end has been reported.
     pub fn pump(&mut self, stream: &mut Stream, mux: &mut Mux, ready: &Ready) -> bool {
         self.feed(stream.id, mux, ready);
         if mux.at_end(stream.id) {
@@ -131,20 +137,27 @@ impl Command {
         self.advance(stream.has_room(mux), ready, |event| stream.say(event))
     }
 
-    /// Says what the command has done, and returns false once that was its end.
-    pub fn advance(&mut self, has_room: bool, ready: &Ready, mut say: impl FnMut(&Event)) -> bool {
+    /// Reports what the command has done, and returns false once that was its end.
+    pub fn advance(
+        &mut self,
+        has_room: bool,
+        ready: &Ready,
+        mut report: impl FnMut(&Event),
+    ) -> bool {
         if self.deadline.take_if(|deadline| *deadline <= Instant::now()).is_some() {
             self.timed_out = true;
             children::kill(self.pid);
         }
         // Both outputs get a turn, or a flood on the first would starve the second.
         if has_room {
-            self.outputs.iter_mut().for_each(|output| output.forward(&mut say, ready));
+            self.outputs.iter_mut().for_each(|output| output.forward(&mut report, ready));
         }
         let delivered = self.outputs.iter().all(|output| output.left == Some(0));
-        let Some(exit) = self.exit.as_ref().filter(|_| delivered) else { return true };
-        say(&Event::Ended(exit.clone()));
-        false
+        if delivered && let Some(exit) = &self.exit {
+            report(&Event::Ended(exit.clone()));
+            return false;
+        }
+        true
     }
 
     pub fn takes_input(&self) -> bool {
@@ -153,40 +166,50 @@ impl Command {
 
     pub fn feed(&mut self, id: StreamId, mux: &mut Mux, ready: &Ready) {
         while let bytes @ [_, ..] = mux.inbox(id) {
-            match self.input.as_ref().map(|input| (rustix::io::write(input, bytes), input)) {
-                Some((Ok(count @ 1..), _)) => {
+            // Input that nothing will read is dropped, so that its sender is not held up.
+            let Some(input) = &self.input else {
+                mux.consume(id, bytes.len());
+                continue;
+            };
+            match rustix::io::write(input, bytes) {
+                Ok(count @ 1..) => {
                     self.mid_line = !matches!(bytes[count - 1], b'\n' | b'\r');
                     mux.consume(id, count);
                 }
-                Some((Ok(0) | Err(Errno::AGAIN), input)) if !ready.hung_up(input) => return,
-                // Input that nothing will read is dropped, so that its sender is not held up.
-                _ => {
-                    self.input = None;
-                    mux.consume(id, bytes.len());
-                }
+                Ok(0) | Err(Errno::AGAIN) if !ready.hung_up(input) => return,
+                _ => self.input = None,
             }
         }
     }
 
     pub fn end_input(&mut self) {
-        if let Some(input) = self.input.take().filter(|_| self.terminal) {
+        if let Some(input) = self.input.take()
+            && self.terminal
+        {
             // In the middle of a line, the first of these only ends the line.
-            _ = rustix::io::write(input, &[END_OF_FILE; 2][..=usize::from(self.mid_line)]);
+            let keys: &[u8] = if self.mid_line { &[END_OF_FILE; 2] } else { &[END_OF_FILE] };
+            _ = rustix::io::write(input, keys);
         }
     }
 }
 
+fn bytes_in(pipe: &OwnedFd) -> usize {
+    let count = rustix::io::ioctl_fionread(pipe).unwrap_or(0);
+    usize::try_from(count).unwrap_or(0)
+}
+
 impl Output {
-    fn forward(&mut self, mut say: impl FnMut(&Event), ready: &Ready) {
-        let most = self.left.unwrap_or(if ready.readable(&self.fd) { MOST_READ } else { 0 });
-        if most == 0 {
-            return;
-        }
-        let mut bytes = Vec::with_capacity(most.min(MOST_READ));
+    fn forward(&mut self, mut report: impl FnMut(&Event), ready: &Ready) {
+        let wanted = match self.left {
+            Some(left @ 1..) => left.min(MAX_READ),
+            None if ready.readable(&self.fd) => MAX_READ,
+            _ => return,
+        };
+        let mut bytes = Vec::with_capacity(wanted);
         match rustix::io::read(&self.fd, spare_capacity(&mut bytes)) {
             Ok(count @ 1..) => {
                 self.left = self.left.map(|left| left.saturating_sub(count));
-                say(&(self.event)(bytes));
+                report(&(self.event)(bytes));
             }
             Err(Errno::AGAIN) if self.left.is_none() => {}
             _ => self.left = Some(0),

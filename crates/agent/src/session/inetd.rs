@@ -16,27 +16,29 @@ use crate::launch::Launcher;
 pub struct Inetd {
     running: Option<Pid>,
     splice: Splice,
-    near: UnixStream,
-    /// A splice gives up on a socket that hangs up, which would lose the program's last words.
-    _far: UnixStream,
+    agent_end: UnixStream,
+    /// A splice gives up on a socket that hangs up, which would lose the last of the program's output.
+    _child_end: UnixStream,
 }
 
 impl Inetd {
     pub fn start(exec: &Exec, id: StreamId, launcher: &Launcher) -> Result<Self, String> {
         let failed = |error: io::Error| format!("cannot make a socket: {error}");
-        let (near, far) = UnixStream::pair().map_err(failed)?;
-        let splice = Splice::new(near.try_clone().map_err(failed)?, id);
-        let started = launcher.start_on_console(exec, Some(far.as_fd()));
+        let (agent_end, child_end) = UnixStream::pair().map_err(failed)?;
+        let splice = Splice::new(agent_end.try_clone().map_err(failed)?, id);
+        let started = launcher.start_on_console(exec, Some(child_end.as_fd()));
         let pid = started.map_err(|exit| exit.complaint().unwrap_or_default())?;
-        Ok(Self { running: Some(pid), splice, near, _far: far })
+        Ok(Self { running: Some(pid), splice, agent_end, _child_end: child_end })
     }
 
-    pub fn ended(&mut self, pid: Pid) {
+    pub fn process_ended(&mut self, pid: Pid) {
         self.running.take_if(|running| *running == pid);
     }
 
     pub fn end(self) {
-        self.running.into_iter().for_each(crate::children::kill);
+        if let Some(pid) = self.running {
+            crate::children::kill(pid);
+        }
     }
 
     pub fn watch<'a>(&'a self, stream: &Stream, mux: &Mux, poll: &mut Poll<'a>) {
@@ -48,7 +50,7 @@ impl Inetd {
     /// Returns false once the stream is over, or the program is and all it wrote has been sent.
     pub fn pump(&mut self, stream: &Stream, mux: &mut Mux, ready: &Ready) -> bool {
         let open = !stream.is_flushed() || self.splice.pump(mux, ready);
-        let unread = || rustix::io::ioctl_fionread(&self.near).is_ok_and(|count| count > 0);
+        let unread = || rustix::io::ioctl_fionread(&self.agent_end).is_ok_and(|count| count > 0);
         open && (self.running.is_some() || unread())
     }
 }

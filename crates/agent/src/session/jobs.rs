@@ -10,7 +10,7 @@ use ramet_protocol::service::{Event, Exec, Exit};
 use rustix::process::Pid;
 
 use super::command::Command;
-use super::resident::Resident;
+use super::sandbox_user::SandboxUser;
 use super::stream::Stream;
 use crate::background::Background;
 use crate::launch::Launcher;
@@ -28,7 +28,8 @@ struct Running {
 
 struct Feeder {
     stream: Stream,
-    end: bool,
+    /// Whether the job's input is closed after this stream's bytes.
+    ends_input: bool,
 }
 
 impl Jobs {
@@ -43,8 +44,8 @@ impl Jobs {
         match job {
             Job::Start { exec, stdin, label } => match start(*exec, stdin, launcher) {
                 Ok(command) => {
-                    let (followers, feeders) = Default::default();
-                    let mut job = Running { command, label, followers, feeders };
+                    let mut job =
+                        Running { command, label, followers: Vec::new(), feeders: VecDeque::new() };
                     job.follow(stream, mux);
                     self.0.push(job);
                     return None;
@@ -61,14 +62,14 @@ impl Jobs {
             },
             Job::Feed { pid, end } => match self.find(pid) {
                 Some(job) if job.command.takes_input() => {
-                    job.feeders.push_back(Feeder { stream, end });
+                    job.feeders.push_back(Feeder { stream, ends_input: end });
                     return None;
                 }
                 Some(_) => stream.say(&Fed::InputClosed),
                 None => stream.say(&Fed::NoSuchJob),
             },
             Job::List => {
-                let jobs = self.0.iter().map(|job| (job.command.number(), &job.label));
+                let jobs = self.0.iter().map(|job| (job.command.pid(), &job.label));
                 stream.say(&jobs.collect::<Vec<_>>());
             }
         }
@@ -76,17 +77,18 @@ impl Jobs {
     }
 
     pub fn command(&self, pid: u32) -> Option<&Command> {
-        self.0.iter().map(|job| &job.command).find(|command| command.number() == pid)
+        self.0.iter().map(|job| &job.command).find(|command| command.pid() == pid)
     }
 
     pub fn forget_streams(&mut self) {
         for job in &mut self.0 {
-            (job.followers, job.feeders) = Default::default();
+            job.followers.clear();
+            job.feeders.clear();
         }
     }
 
-    pub fn ended(&mut self, pid: Pid, exit: &Exit) {
-        self.0.iter_mut().for_each(|job| job.command.ended(pid, exit));
+    pub fn process_ended(&mut self, pid: Pid, exit: &Exit) {
+        self.0.iter_mut().for_each(|job| job.command.process_ended(pid, exit));
     }
 
     pub fn watch<'a>(&'a self, mux: &Mux, poll: &mut Poll<'a>) {
@@ -94,7 +96,9 @@ impl Jobs {
             job.followers.iter().for_each(|stream| stream.watch(mux, poll));
             let feeder = job.feeders.front().map(|feeder| feeder.stream.id);
             let has_input = feeder.is_some_and(|id| !mux.inbox(id).is_empty());
-            if feeder.is_some_and(|id| mux.at_end(id)) || has_input && !job.command.takes_input() {
+            let feeder_is_done = feeder.is_some_and(|id| mux.at_end(id));
+            let must_drop_input = has_input && !job.command.takes_input();
+            if feeder_is_done || must_drop_input {
                 poll.until(Instant::now());
             }
             job.command.watch_for(has_input, job.has_room(mux), poll);
@@ -102,12 +106,17 @@ impl Jobs {
     }
 
     /// Returns the streams that have nothing more to hear.
-    pub fn pump(&mut self, mux: &mut Mux, ready: &Ready, rest: &mut Background) -> Vec<Stream> {
+    pub fn pump(
+        &mut self,
+        mux: &mut Mux,
+        ready: &Ready,
+        background: &mut Background,
+    ) -> Vec<Stream> {
         let mut released = Vec::new();
-        let over: Vec<_> =
+        let finished: Vec<_> =
             self.0.extract_if(.., |job| !job.pump(mux, ready, &mut released)).collect();
-        for job in over {
-            job.command.end(rest);
+        for job in finished {
+            job.command.end(background);
             released.extend(job.followers);
             released.extend(job.feeders.into_iter().map(Feeder::answer));
         }
@@ -115,12 +124,13 @@ impl Jobs {
     }
 
     fn find(&mut self, pid: u32) -> Option<&mut Running> {
-        self.0.iter_mut().find(|job| job.command.number() == pid)
+        self.0.iter_mut().find(|job| job.command.pid() == pid)
     }
 }
 
 fn start(mut exec: Exec, stdin: bool, launcher: &Launcher) -> Result<Command, Exit> {
-    Resident::find(exec.user.take(), launcher).map_err(Exit::Refused)?.adopt(&mut exec);
+    let user = SandboxUser::find(exec.user.take(), launcher);
+    user.map_err(|error| Exit::Refused(error.to_string()))?.apply_to(&mut exec);
     let mut command = Command::start(&exec, launcher)?;
     if !stdin {
         command.end_input();
@@ -130,7 +140,7 @@ fn start(mut exec: Exec, stdin: bool, launcher: &Launcher) -> Result<Command, Ex
 
 impl Running {
     fn follow(&mut self, mut stream: Stream, mux: &mut Mux) {
-        stream.say(&Event::Started { pid: self.command.number() });
+        stream.say(&Event::Started { pid: self.command.pid() });
         stream.flush(mux);
         self.followers.push(stream);
     }
@@ -146,7 +156,7 @@ impl Running {
             self.command.feed(id, mux, ready);
             let gone = mux.peer(id) == Peer::Closed;
             if let Some(feeder) = self.feeders.pop_front_if(|_| mux.at_end(id) || gone) {
-                if feeder.end {
+                if feeder.ends_input {
                     self.command.end_input();
                 }
                 released.push(feeder.answer());
@@ -154,8 +164,8 @@ impl Running {
         }
         self.followers.iter_mut().for_each(|stream| stream.flush(mux));
         let has_room = self.has_room(mux);
-        let say = |event: &Event| self.followers.iter_mut().for_each(|stream| stream.say(event));
-        let running = self.command.advance(has_room, ready, say);
+        let report = |event: &Event| self.followers.iter_mut().for_each(|stream| stream.say(event));
+        let running = self.command.advance(has_room, ready, report);
         self.followers.iter_mut().for_each(|stream| stream.flush(mux));
         running
     }

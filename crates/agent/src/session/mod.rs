@@ -3,7 +3,7 @@
 mod command;
 mod inetd;
 mod jobs;
-mod resident;
+mod sandbox_user;
 mod stdio;
 mod stream;
 mod tcp;
@@ -17,7 +17,7 @@ use rustix::process::{Pid, Signal};
 use self::command::Command;
 use self::inetd::Inetd;
 use self::jobs::Jobs;
-use self::resident::Resident;
+use self::sandbox_user::SandboxUser;
 use self::stream::Stream;
 use self::tcp::Tcp;
 use crate::background::Background;
@@ -37,19 +37,20 @@ struct Session {
 
 enum State {
     /// Holds as much of the request as has arrived.
-    Asking(Vec<u8>),
+    ReadingRequest(Vec<u8>),
     Command(Command),
     Inetd(Inetd),
     Tcp(Tcp),
     /// The stream is about to be handed to [`Jobs`].
     Job(Job),
-    /// The stream closes once its last words are sent.
+    /// The stream closes once all that is queued on it has been sent.
     Done,
 }
 
 impl Sessions {
     pub fn open(&mut self, id: StreamId) {
-        self.open.push(Session { stream: Stream::new(id), state: State::Asking(Vec::new()) });
+        self.open
+            .push(Session { stream: Stream::new(id), state: State::ReadingRequest(Vec::new()) });
     }
 
     /// Ends every session and kills its command, without a word to the host. Jobs go on.
@@ -58,13 +59,13 @@ impl Sessions {
         self.open.drain(..).for_each(|mut session| session.end(&mut self.background));
     }
 
-    pub fn ended(&mut self, pid: Pid, exit: &Exit) {
-        self.background.ended(pid);
-        self.jobs.ended(pid, exit);
+    pub fn process_ended(&mut self, pid: Pid, exit: &Exit) {
+        self.background.process_ended(pid);
+        self.jobs.process_ended(pid, exit);
         for session in &mut self.open {
             match &mut session.state {
-                State::Command(command) => command.ended(pid, exit),
-                State::Inetd(inetd) => inetd.ended(pid),
+                State::Command(command) => command.process_ended(pid, exit),
+                State::Inetd(inetd) => inetd.process_ended(pid),
                 _ => {}
             }
         }
@@ -79,7 +80,7 @@ impl Sessions {
                 State::Command(command) => command.watch(stream, mux, poll),
                 State::Inetd(inetd) => inetd.watch(stream, mux, poll),
                 State::Tcp(tcp) => tcp.watch(stream, mux, poll),
-                State::Asking(_) | State::Job(_) | State::Done => {}
+                State::ReadingRequest(_) | State::Job(_) | State::Done => {}
             }
         }
     }
@@ -108,7 +109,8 @@ impl Sessions {
 
     /// Starts to serve a session if its request has just become complete, and says whether it did.
     fn begin(&mut self, index: usize, mux: &mut Mux, launcher: &Launcher) -> bool {
-        let Session { stream, state: State::Asking(partial) } = &mut self.open[index] else {
+        let Session { stream, state: State::ReadingRequest(partial) } = &mut self.open[index]
+        else {
             return false;
         };
         let id = stream.id;
@@ -117,21 +119,7 @@ impl Sessions {
             Err(error) => Err(format!("the agent cannot read this request: {error}")),
             Ok(Some(Service::Exec(exec))) => {
                 let session = &mut self.open[index];
-                session.state = match Command::start(&exec, launcher) {
-                    Ok(command) => {
-                        session.stream.say(&Event::Started { pid: command.number() });
-                        if exec.detach {
-                            command.detach(&mut self.background);
-                            State::Done
-                        } else {
-                            State::Command(command)
-                        }
-                    }
-                    Err(exit) => {
-                        session.stream.say(&Event::Ended(exit));
-                        State::Done
-                    }
-                };
+                session.start_command(&exec, launcher, &mut self.background);
                 return true;
             }
             Ok(Some(Service::Tcp { port })) => {
@@ -146,8 +134,9 @@ impl Sessions {
                 let argv = argv.into_iter().map(Into::into).collect();
                 Inetd::start(&Exec { argv, ..Exec::default() }, id, launcher).map(State::Inetd)
             }
-            Ok(Some(Service::Files { user })) => Resident::find(user, launcher)
-                .and_then(|resident| Inetd::start(&resident.files_tool(), id, launcher))
+            Ok(Some(Service::Files { user })) => SandboxUser::find(user, launcher)
+                .map_err(|error| error.to_string())
+                .and_then(|user| Inetd::start(&user.files_tool(), id, launcher))
                 .map(State::Inetd),
             Ok(Some(Service::Signal { pid, signal })) => {
                 send_signal(pid, signal).map(|()| State::Done)
@@ -164,7 +153,7 @@ impl Sessions {
 
     fn command(&self, pid: u32) -> Result<&Command, String> {
         let found = self.open.iter().find_map(|session| match &session.state {
-            State::Command(command) if command.number() == pid => Some(command),
+            State::Command(command) if command.pid() == pid => Some(command),
             _ => None,
         });
         let found = found.or_else(|| self.jobs.command(pid));
@@ -173,13 +162,28 @@ impl Sessions {
 }
 
 impl Session {
+    fn start_command(&mut self, exec: &Exec, launcher: &Launcher, background: &mut Background) {
+        self.state = State::Done;
+        match Command::start(exec, launcher) {
+            Ok(command) => {
+                self.stream.say(&Event::Started { pid: command.pid() });
+                if exec.detach {
+                    command.detach(background);
+                } else {
+                    self.state = State::Command(command);
+                }
+            }
+            Err(exit) => self.stream.say(&Event::Ended(exit)),
+        }
+    }
+
     /// Returns false once the stream should close.
     fn pump(&mut self, mux: &mut Mux, ready: &Ready, background: &mut Background) -> bool {
         let stream = &mut self.stream;
         let wanted = mux.peer(stream.id) != Peer::Closed;
         stream.flush(mux);
         let serving = match &mut self.state {
-            State::Asking(_) => !mux.at_end(stream.id),
+            State::ReadingRequest(_) => !mux.at_end(stream.id),
             State::Command(command) => wanted && command.pump(stream, mux, ready),
             State::Inetd(inetd) => wanted && inetd.pump(stream, mux, ready),
             State::Tcp(tcp) => tcp.pump(stream, mux, ready),
@@ -189,7 +193,7 @@ impl Session {
             self.end(background);
         }
         self.stream.flush(mux);
-        serving || wanted && !self.stream.is_flushed()
+        serving || (wanted && !self.stream.is_flushed())
     }
 
     fn end(&mut self, background: &mut Background) {

@@ -31,7 +31,8 @@ fn correct() -> io::Result<Duration> {
     let before = now();
     let rtc = std::fs::read_to_string("/sys/class/rtc/rtc0/since_epoch").cannot("read the RTC")?;
     let rtc = Duration::from_secs(rtc.trim().parse().map_err(io::Error::other)?);
-    let (behind, ahead) = (rtc.saturating_sub(now()), before.saturating_sub(rtc + SECOND));
+    let behind = rtc.saturating_sub(now());
+    let ahead = before.saturating_sub(rtc + SECOND);
     if !(behind + ahead).is_zero() {
         set_clock(now() + behind - ahead)?;
     }

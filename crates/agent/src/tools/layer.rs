@@ -15,14 +15,13 @@ pub fn apply() -> io::Result<()> {
     uncover_disk().cannot("uncover the root disk")?;
     let mut input = io::stdin().lock();
     let disk = File::open("/")?;
-    // A write that the host fails is not reported until it is waited for.
     let applied = ramet_files::apply_layer(&mut input, Path::new("/"));
-    match (applied, rustix::fs::syncfs(&disk)) {
-        (_, Err(error)) => Err(format!("{error}; the host's own disk is probably full"))
-            .map_err(io::Error::other)
-            .cannot("write the image's disk")?,
-        (applied, Ok(())) => applied.cannot("apply the layer")?,
+    // A write that the host fails is not reported until it is waited for. It explains any other failure.
+    if let Err(error) = rustix::fs::syncfs(&disk) {
+        let why = io::Error::other(format!("{error}; the host's own disk is probably full"));
+        return Err(why).cannot("write the image's disk");
     }
+    applied.cannot("apply the layer")?;
     // The sender checks the layer's digest at its very end, so it must get there.
     io::copy(&mut input, &mut io::sink()).map(drop)
 }
@@ -33,7 +32,7 @@ fn uncover_disk() -> io::Result<()> {
     // SAFETY: the descriptor table, which is what makes `unshare` unsafe, is not among the flags.
     unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
     rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
-    for mount in identity::COVERED.into_iter().chain(boot::TOP_MOUNTS) {
+    for mount in identity::MOUNT_POINTS.into_iter().chain(boot::TOP_MOUNTS) {
         // An earlier layer may have replaced the mount point, and the mount with it.
         while rustix::mount::unmount(mount, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).is_ok() {
         }

@@ -10,11 +10,11 @@ use ramet_protocol::files::Entry;
 use ramet_protocol::wire;
 use rustix::fs::XattrFlags;
 
-use crate::account::{rows, table};
+use crate::account::{groups, table, users};
 
 const PREFIX: &str = "user.e2b.";
 /// ext4 keeps all of a file's attributes in one block.
-const ATTRIBUTE_ROOM: usize = 4096;
+const MAX_XATTRS_SIZE: usize = 4096;
 
 pub struct Describer {
     users: String,
@@ -39,8 +39,8 @@ impl Describer {
             link: link.transpose()?.map(|link| link.to_string_lossy().into()),
             size: own.size(),
             mode: target.as_ref().unwrap_or(&own).mode() & 0o7777,
-            owner: name_of(own.uid(), &self.users),
-            group: name_of(own.gid(), &self.groups),
+            owner: self.user_name(own.uid()),
+            group: self.group_name(own.gid()),
             modified: (own.mtime(), own.mtime_nsec().try_into().unwrap_or(0)),
             metadata: metadata(path),
         })
@@ -54,8 +54,9 @@ impl Describer {
             paths.sort_unstable_by(|a, b| b.cmp(a));
             io::Result::Ok(paths)
         };
-        let (mut pending, mut entries, mut encoded) =
-            (children(folder, 1)?, Vec::new(), Vec::new());
+        let mut pending = children(folder, 1)?;
+        let mut entries = Vec::new();
+        let mut encoded = Vec::new();
         while let Some((path, level)) = pending.pop() {
             // Files come and go while they are listed.
             let Ok(entry) = self.describe(&path) else { continue };
@@ -71,18 +72,24 @@ impl Describer {
         }
         Ok(entries)
     }
-}
 
-fn name_of(id: u32, table: &str) -> String {
-    let id = id.to_string();
-    rows(table).find(|row| row[2] == id).map_or(id, |row| row[0].into())
+    fn user_name(&self, uid: u32) -> String {
+        let uid = uid.to_string();
+        users(&self.users).find(|user| user.uid == uid).map_or(uid, |user| user.name.into())
+    }
+
+    fn group_name(&self, gid: u32) -> String {
+        let gid = gid.to_string();
+        groups(&self.groups).find(|group| group.gid == gid).map_or(gid, |group| group.name.into())
+    }
 }
 
 fn metadata(path: &Path) -> BTreeMap<String, String> {
-    let mut names = [0; ATTRIBUTE_ROOM];
+    let mut names = [0; MAX_XATTRS_SIZE];
     let length = rustix::fs::listxattr(path, &mut names[..]).unwrap_or(0);
     let read = |name: &str| {
-        let (key, mut value) = (name.strip_prefix(PREFIX)?, [0; ATTRIBUTE_ROOM]);
+        let key = name.strip_prefix(PREFIX)?;
+        let mut value = [0; MAX_XATTRS_SIZE];
         let length = rustix::fs::getxattr(path, name, &mut value[..]).ok()?;
         Some((key.into(), String::from_utf8_lossy(&value[..length]).into()))
     };

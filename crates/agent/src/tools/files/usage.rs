@@ -11,7 +11,8 @@ pub fn measure() -> io::Result<Usage> {
     let before = ticks()?;
     std::thread::sleep(CPU_WINDOW);
     let after = ticks()?;
-    let (busy, all) = (after.0.saturating_sub(before.0), after.1.saturating_sub(before.1));
+    let busy = after.busy.saturating_sub(before.busy);
+    let all = after.all.saturating_sub(before.all);
     let memory = fs::read_to_string("/proc/meminfo")?;
     let bytes = |name: &str| {
         let line = memory.lines().find_map(|line| line.strip_prefix(name));
@@ -28,13 +29,19 @@ pub fn measure() -> io::Result<Usage> {
     })
 }
 
-/// Those spent working, and all of them.
-fn ticks() -> io::Result<(u64, u64)> {
+struct CpuTicks {
+    busy: u64,
+    all: u64,
+}
+
+fn ticks() -> io::Result<CpuTicks> {
+    /// The columns `idle` and `iowait`.
     const IDLE: std::ops::Range<usize> = 3..5;
     let stat = fs::read_to_string("/proc/stat")?;
     let ticks: Vec<u64> = numbers(stat.lines().next().unwrap_or_default()).take(8).collect();
     let all = ticks.iter().sum::<u64>();
-    Ok((all - ticks.get(IDLE).unwrap_or_default().iter().sum::<u64>(), all))
+    let idle = ticks.get(IDLE).unwrap_or_default().iter().sum::<u64>();
+    Ok(CpuTicks { busy: all - idle, all })
 }
 
 fn numbers(line: &str) -> impl Iterator<Item = u64> {

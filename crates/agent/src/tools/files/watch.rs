@@ -8,13 +8,12 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use ramet_protocol::files::{Change, Reply, Request};
+use ramet_protocol::files::{Change, Reply};
 use ramet_protocol::poll::{Interest, Poll};
-use ramet_protocol::wire;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 
-use super::Files;
+use super::client::Client;
 use super::entry::Describer;
 
 const CHANGES: [(ReadFlags, Change); 6] = [
@@ -26,8 +25,21 @@ const CHANGES: [(ReadFlags, Change); 6] = [
     (ReadFlags::ATTRIB, Change::Attributes),
 ];
 
+pub struct Options {
+    pub recursive: bool,
+    /// Whether each change comes with a description of its file.
+    pub entries: bool,
+}
+
+/// A new folder may have been filled before it was watched, so what it holds is reported as created.
+#[derive(Clone, Copy, PartialEq)]
+enum Age {
+    Old,
+    New,
+}
+
 struct Watch<'a> {
-    files: &'a Files,
+    client: &'a Client,
     root: &'a Path,
     recursive: bool,
     describer: Option<Describer>,
@@ -38,22 +50,28 @@ struct Watch<'a> {
 }
 
 /// Goes on until the host closes the stream.
-pub fn run(files: &Files, root: &Path, recursive: bool, entries: bool) -> io::Result<Reply> {
+pub fn run(client: &Client, root: &Path, options: Options) -> io::Result<Reply> {
     let inotify = &inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
-    let (describer, folders) = (entries.then(Describer::new), BTreeMap::new());
-    let mut watch =
-        Watch { files, root, recursive, describer, inotify, folders, replacement: None };
-    watch.add(root, false)?;
-    files.say(Reply::Done)?;
+    let mut watch = Watch {
+        client,
+        root,
+        recursive: options.recursive,
+        describer: options.entries.then(Describer::new),
+        inotify,
+        folders: BTreeMap::new(),
+        replacement: None,
+    };
+    watch.add(root, Age::Old)?;
+    client.reply(Reply::Done)?;
     loop {
         let mut poll = Poll::default();
         poll.watch(inotify, Interest::IN);
-        poll.watch(&files.socket, Interest::IN);
-        let asked = poll.wait()?.readable(&files.socket);
+        poll.watch(&client.socket, Interest::IN);
+        let asked = poll.wait()?.readable(&client.socket);
         watch.drain()?;
         if asked {
-            wire::receive::<Request>(&files.socket)?;
-            files.say(Reply::Done)?;
+            client.receive()?;
+            client.reply(Reply::Done)?;
         }
     }
 }
@@ -63,12 +81,11 @@ pub fn run(files: &Files, root: &Path, recursive: bool, entries: bool) -> io::Re
 fn is_draft(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default();
     let inode = name.to_str().and_then(|name| name.strip_prefix('#')?.parse::<u64>().ok());
-    ramet_files::is_temporary_name(name) || inode.is_some() && path.symlink_metadata().is_err()
+    ramet_files::is_temporary_name(name) || (inode.is_some() && path.symlink_metadata().is_err())
 }
 
 impl Watch<'_> {
-    /// A folder that `is_new` may have been filled before it was watched.
-    fn add(&mut self, folder: &Path, is_new: bool) -> io::Result<()> {
+    fn add(&mut self, folder: &Path, age: Age) -> io::Result<()> {
         let wanted = CHANGES.iter().map(|(flag, _)| WatchFlags::from_bits_retain(flag.bits()));
         let flags = wanted.collect::<WatchFlags>() | WatchFlags::ONLYDIR;
         self.folders.insert(inotify::add_watch(self.inotify, folder, flags)?, folder.into());
@@ -76,18 +93,18 @@ impl Watch<'_> {
             return Ok(());
         }
         for child in folder.read_dir()?.flatten() {
-            if is_new {
+            if age == Age::New {
                 self.report(&child.path(), Change::Created)?;
             }
             if child.file_type().is_ok_and(|kind| kind.is_dir()) {
-                self.add_if_there(&child.path(), is_new)?;
+                self.add_if_there(&child.path(), age)?;
             }
         }
         Ok(())
     }
 
-    fn add_if_there(&mut self, folder: &Path, is_new: bool) -> io::Result<()> {
-        self.add(folder, is_new).or_else(|error| if folder.is_dir() { Err(error) } else { Ok(()) })
+    fn add_if_there(&mut self, folder: &Path, age: Age) -> io::Result<()> {
+        self.add(folder, age).or_else(|error| if folder.is_dir() { Err(error) } else { Ok(()) })
     }
 
     fn drain(&mut self) -> io::Result<()> {
@@ -123,7 +140,9 @@ impl Watch<'_> {
                 match what {
                     _ if !self.recursive || !flags.contains(ReadFlags::ISDIR) => {}
                     Change::Created => {
-                        self.add_if_there(&path, flags.contains(ReadFlags::CREATE))?
+                        let age =
+                            if flags.contains(ReadFlags::CREATE) { Age::New } else { Age::Old };
+                        self.add_if_there(&path, age)?;
                     }
                     Change::Renamed => self.folders.retain(|_, folder| !folder.starts_with(&path)),
                     _ => {}
@@ -135,6 +154,6 @@ impl Watch<'_> {
     fn report(&self, path: &Path, what: Change) -> io::Result<()> {
         let name = path.strip_prefix(self.root).unwrap_or(path).to_string_lossy().into();
         let entry = self.describer.as_ref().and_then(|describer| describer.describe(path).ok());
-        self.files.say(Reply::Change { name, what, entry })
+        self.client.reply(Reply::Change { name, what, entry })
     }
 }

@@ -1,41 +1,44 @@
-//! Whose jobs and files a request means, and where they live.
+//! The user that a job or a file request acts for, and the folder that it starts in.
 
 use std::path::{Path, PathBuf};
 
 use ramet_protocol::service::{Exec, Program};
 
-use crate::account::Account;
+use crate::account::{Account, UnknownAccount};
 use crate::launch::Launcher;
 
 /// Sandbox clients expect to be this account.
-const CUSTOMARY: &str = "user";
+const DEFAULT_USER: &str = "user";
 
-pub struct Resident {
+pub struct SandboxUser {
     name: String,
     account: Account,
     folder: PathBuf,
 }
 
-impl Resident {
-    pub fn find(user: Option<String>, launcher: &Launcher) -> Result<Self, String> {
+impl SandboxUser {
+    pub fn find(user: Option<String>, launcher: &Launcher) -> Result<Self, UnknownAccount> {
         let look_up = |name: &str| Account::look_up(name).map(|account| (name.to_owned(), account));
         let (name, account) = match user.or_else(|| launcher.defaults.user.clone()) {
             Some(name) => look_up(&name)?,
-            None => look_up(CUSTOMARY).or_else(|_| look_up("root")).or_else(|_| look_up("0"))?,
+            None => look_up(DEFAULT_USER).or_else(|_| look_up("root")).or_else(|_| look_up("0"))?,
         };
         let folders = launcher.defaults.workdir.iter().chain([&account.home]).map(Path::new);
         let folder = folders.filter(|folder| *folder != "/").find(|folder| folder.is_dir());
-        Ok(Self { name, folder: Path::new("/").join(folder.unwrap_or(Path::new(""))), account })
+        let folder = Path::new("/").join(folder.unwrap_or(Path::new("")));
+        Ok(Self { name, account, folder })
     }
 
-    pub fn adopt(self, exec: &mut Exec) {
+    pub fn apply_to(self, exec: &mut Exec) {
         let asked = Path::new(exec.workdir.as_deref().unwrap_or_default());
         let workdir = match asked.strip_prefix("~") {
             Ok(rest) => Path::new(&self.account.home).join(rest),
             Err(_) => self.folder.join(asked),
         };
         exec.workdir = Some(workdir.into());
-        exec.env.splice(..0, ["USER", "LOGNAME"].map(|key| (key.into(), self.name.clone().into())));
+        // These go first, so that the request's own variables override them.
+        let names = ["USER", "LOGNAME"].map(|key| (key.into(), self.name.clone().into()));
+        exec.env.splice(..0, names);
         exec.user = Some(self.name);
     }
 

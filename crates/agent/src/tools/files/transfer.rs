@@ -1,23 +1,39 @@
-//! Writes an uploaded file whole or not at all, with the effect that writing in place would have:
-//! links are followed, and a file that exists keeps its mode, owner, attributes and other names.
+//! Moves the content of one regular file to the host, or from it.
 
 use std::collections::BTreeMap;
 use std::fs::{File, Metadata};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::fs::{MetadataExt, fchown};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use ramet_files::{Method, Replacement};
-use ramet_protocol::files::Request;
-use ramet_protocol::wire;
+use ramet_protocol::files::{Reply, Request};
 use rustix::fs::Mode;
 
-use super::{Files, entry, require_regular};
+use super::client::Client;
+use super::entry;
 
-/// Takes the content from the tool's socket.
-pub fn receive(files: &Files, path: &Path, metadata: &BTreeMap<String, String>) -> io::Result<()> {
+const READ_SIZE: usize = 256 << 10;
+
+/// Reads until the content ends, whatever size the file claims.
+pub fn download(client: &Client, path: &Path) -> io::Result<()> {
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    require_regular(file.metadata()?)?;
+    loop {
+        let mut bytes = Vec::with_capacity(READ_SIZE);
+        if (&file).take(READ_SIZE as u64).read_to_end(&mut bytes)? == 0 {
+            return Ok(());
+        }
+        client.reply(Reply::Data(bytes))?;
+    }
+}
+
+/// Writes the file whole or not at all, with the effect that writing in place would have: links are
+/// followed, and a file that exists keeps its mode, owner, attributes and other names.
+pub fn upload(client: &Client, path: &Path, metadata: &BTreeMap<String, String>) -> io::Result<()> {
+    client.make_parents(path)?;
     let old = match path.metadata() {
         Err(error) if error.kind() == ErrorKind::NotFound => None,
         status => Some(require_regular(status?)?),
@@ -37,11 +53,11 @@ pub fn receive(files: &Files, path: &Path, metadata: &BTreeMap<String, String>) 
     let draft_path = PathBuf::from(format!("/proc/self/fd/{}", draft.as_raw_fd()));
     match &old {
         Some(old) => take_over_attributes(draft, &path, old)?,
-        None => fchown(draft, Some(files.uid), Some(files.gid))?,
+        None => fchown(draft, Some(client.uid), Some(client.gid))?,
     }
     entry::replace_metadata(&draft_path, metadata)?;
     loop {
-        match wire::receive(&files.socket)? {
+        match client.receive()? {
             Request::Data(bytes) => draft.write_all(&bytes)?,
             Request::Done => break,
             _ => return Err(ErrorKind::InvalidInput.into()),
@@ -50,13 +66,21 @@ pub fn receive(files: &Files, path: &Path, metadata: &BTreeMap<String, String>) 
     match replacement.commit()? {
         Method::Rename => {
             // Programs that watch the folder have seen no write under this name yet.
-            _ = File::options()
-                .write(true)
-                .open(&path)
-                .map(|new| new.set_modified(SystemTime::now()));
+            if let Ok(file) = File::options().write(true).open(&path) {
+                _ = file.set_modified(SystemTime::now());
+            }
             Ok(())
         }
         Method::Overwrite => entry::replace_metadata(&path, metadata),
+    }
+}
+
+/// A pipe or a device might never open, or never end.
+fn require_regular(status: Metadata) -> io::Result<Metadata> {
+    match status.file_type() {
+        kind if kind.is_file() => Ok(status),
+        kind if kind.is_dir() => Err(ErrorKind::IsADirectory.into()),
+        _ => Err(io::Error::new(ErrorKind::InvalidInput, "it is not a regular file")),
     }
 }
 
