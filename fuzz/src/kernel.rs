@@ -4,7 +4,7 @@ use std::io::Write;
 use std::sync::Arc;
 
 use ramet_hypervisor::kvm::KvmVm;
-use ramet_hypervisor::{Error, Hypervisor, Platform, Result, WithVcpus, lazy};
+use ramet_hypervisor::{Error, Hypervisor, Platform, Result, WithVcpus};
 use ramet_memory::{Layout, Ram};
 use ramet_snapshot::Sections;
 use ramet_vmm::machine::{Boot, Machine, Parts};
@@ -24,13 +24,7 @@ impl Hypervisor for NoHypervisor {
         Err(Error::Guest("there is no hypervisor".into()))
     }
 
-    fn create_vm(
-        &self,
-        _: Arc<Ram>,
-        _: u8,
-        _: Option<&Sections>,
-        _: &lazy::Options,
-    ) -> Result<WithVcpus<KvmVm>> {
+    fn create_vm(&self, _: Arc<Ram>, _: u8, _: Option<&Sections>) -> Result<WithVcpus<KvmVm>> {
         Err(self.platform().unwrap_err())
     }
 }
@@ -46,14 +40,8 @@ pub fn kernel(input: &[u8]) {
     let mut kernel = tempfile::tempfile().unwrap();
     kernel.write_all(&elf).unwrap();
     let ram = Arc::new(Ram::blank(Layout { thp: false, ..Layout::plain(64 << 20) }).unwrap());
-    let parts = Parts {
-        confine_vcpu: || Ok(()),
-        ram,
-        vcpus: 1,
-        registration: Default::default(),
-        notifier: Arc::new(|| {}),
-        disk: None,
-    };
+    let parts =
+        Parts { confine_vcpu: || Ok(()), ram, vcpus: 1, notifier: Arc::new(|| {}), disk: None };
     _ = Machine::boot(
         &NoHypervisor,
         parts,

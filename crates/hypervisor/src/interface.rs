@@ -6,7 +6,6 @@ use ramet_memory::{PageSet, Ram};
 use ramet_snapshot::Sections;
 
 use crate::error::Result;
-use crate::lazy;
 use crate::platform::Platform;
 
 pub trait Hypervisor {
@@ -22,7 +21,6 @@ pub trait Hypervisor {
         ram: Arc<Ram>,
         vcpus: u8,
         saved: Option<&Sections>,
-        options: &lazy::Options,
     ) -> Result<WithVcpus<Self::Vm>>;
 }
 
@@ -54,8 +52,6 @@ pub trait Vm: Send + Sync + 'static {
     fn forget_written(&self, _pages: &PageSet) -> Result<()> {
         Ok(())
     }
-
-    fn registration(&self) -> lazy::Report;
 }
 
 pub trait Vcpu: Send + 'static {

@@ -4,7 +4,6 @@ mod error;
 mod interface;
 #[cfg(target_os = "linux")]
 pub mod kvm;
-pub mod lazy;
 mod platform;
 pub mod whp;
 

@@ -8,14 +8,13 @@ use kvm_bindings::{
     kvm_enable_cap,
 };
 use kvm_ioctls::VmFd;
-use ramet_memory::PageSet;
+use ramet_memory::{PageSet, Span};
 use ramet_snapshot::bytes_in;
 use vmm_sys_util::ioctl::ioctl_with_ref;
 
 use super::error::refused;
 use super::ioctls::KVM_CLEAR_DIRTY_LOG;
 use crate::Result;
-use crate::lazy::Piece;
 
 const BITS: u64 = u64::BITS as u64;
 
@@ -27,9 +26,9 @@ pub fn keep_entries(vm: &VmFd) -> Result<()> {
     vm.enable_cap(&manual).map_err(refused("keep a dirty log"))
 }
 
-pub fn read(vm: &VmFd, slots: &[Piece]) -> Result<Vec<u64>> {
+pub fn read(vm: &VmFd, slots: &[Span]) -> Result<Vec<u64>> {
     let mut written = Vec::new();
-    for (slot, Piece { span, .. }) in (0..).zip(slots) {
+    for (slot, span) in (0..).zip(slots) {
         let size = bytes_in(span.pages.end - span.pages.start);
         let words = vm.get_dirty_log(slot, size).map_err(refused("read the dirty log"))?;
         for (index, mut word) in (0..).zip(words) {
@@ -43,8 +42,8 @@ pub fn read(vm: &VmFd, slots: &[Piece]) -> Result<Vec<u64>> {
     Ok(written)
 }
 
-pub fn clear(vm: &VmFd, slots: &[Piece], pages: &PageSet) -> Result<()> {
-    for (slot, Piece { span, .. }) in (0..).zip(slots) {
+pub fn clear(vm: &VmFd, slots: &[Span], pages: &PageSet) -> Result<()> {
+    for (slot, span) in (0..).zip(slots) {
         let count = u32::try_from(span.pages.end - span.pages.start).expect("RAM is under 16 TiB");
         let mut words = vec![0u64; count.div_ceil(u64::BITS) as usize];
         for page in pages.ranges().flatten().filter(|page| span.pages.contains(page)) {

@@ -15,14 +15,13 @@ mod xsave;
 use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
 
 use kvm_bindings::{
-    KVM_CAP_SPLIT_IRQCHIP, KVM_MEM_LOG_DIRTY_PAGES, KVM_MEM_READONLY, kvm_clock_data,
-    kvm_enable_cap, kvm_msi, kvm_userspace_memory_region,
+    KVM_CAP_SPLIT_IRQCHIP, KVM_MEM_LOG_DIRTY_PAGES, kvm_clock_data, kvm_enable_cap, kvm_msi,
+    kvm_userspace_memory_region,
 };
 use kvm_ioctls::VmFd;
-use ramet_memory::{PageSet, Ram};
+use ramet_memory::{PageSet, Ram, Span};
 use ramet_snapshot::Sections;
 
 use self::cpuid::Leaves;
@@ -31,7 +30,6 @@ use self::state::{Model, Saved, VcpuState};
 pub use self::state::{check_sections, required_platform};
 pub use self::vcpu::KvmVcpu;
 use self::xsave::XsaveSize;
-use crate::lazy::{self, Cost, Origin, Piece, Report};
 use crate::{Error, Hypervisor, Msi, Platform, Result, Vm};
 
 const IOAPIC_PINS: u64 = 24;
@@ -83,15 +81,11 @@ impl Hypervisor for Kvm {
         ram: Arc<Ram>,
         count: u8,
         saved: Option<&Sections>,
-        options: &lazy::Options,
     ) -> Result<(KvmVm, Vec<KvmVcpu>)> {
         let fd = self.new_vm()?;
         // Memory goes first: after the irqchip, a new slot waits out an SRCU grace period.
-        let slots = lazy::plan(ram.layout(), Origin::of(saved), options, false);
-        let registration = Report {
-            before_resume: set_slots(&fd, &ram, &slots, Slots::Add)?,
-            ..Report::of(&slots)
-        };
+        let slots = ram.layout().spans();
+        set_slots(&fd, &ram, &slots, Slots::Add)?;
         fd.set_tss_address(TSS_ADDRESS).map_err(refused("place the TSS"))?;
         let args = [IOAPIC_PINS, 0, 0, 0];
         let split = kvm_enable_cap { cap: KVM_CAP_SPLIT_IRQCHIP, args, ..Default::default() };
@@ -129,7 +123,7 @@ impl Hypervisor for Kvm {
         vcpus.iter().try_for_each(|vcpu| msr::set_tsc_rate(&vcpu.fd, model.tsc_khz))?;
         let two_level_paging = self.two_level_paging;
         let logging = AtomicBool::new(false);
-        Ok((KvmVm { fd, ram, slots, registration, model, two_level_paging, logging }, vcpus))
+        Ok((KvmVm { fd, ram, slots, model, two_level_paging, logging }, vcpus))
     }
 }
 
@@ -137,8 +131,7 @@ impl Hypervisor for Kvm {
 pub struct KvmVm {
     fd: VmFd,
     ram: Arc<Ram>,
-    slots: Vec<Piece>,
-    registration: Report,
+    slots: Vec<Span>,
     model: Model,
     two_level_paging: bool,
     logging: AtomicBool,
@@ -211,10 +204,6 @@ impl Vm for KvmVm {
         }
         dirty_log::clear(&self.fd, &self.slots, pages)
     }
-
-    fn registration(&self) -> Report {
-        self.registration
-    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -225,21 +214,18 @@ enum Slots {
     Remove,
 }
 
-fn set_slots(vm: &VmFd, ram: &Ram, slots: &[Piece], change: Slots) -> Result<Cost> {
-    let mut cost = Cost::default();
-    for (slot, piece) in (0..).zip(slots) {
-        let start = Instant::now();
-        let log = if change == Slots::Log { KVM_MEM_LOG_DIRTY_PAGES } else { 0 };
+fn set_slots(vm: &VmFd, ram: &Ram, slots: &[Span], change: Slots) -> Result<()> {
+    for (slot, span) in (0..).zip(slots) {
+        let addresses = span.addresses();
         let region = kvm_userspace_memory_region {
             slot,
-            flags: if piece.writable { log } else { log | KVM_MEM_READONLY },
-            guest_phys_addr: piece.span.address,
-            memory_size: if change == Slots::Remove { 0 } else { piece.bytes() },
-            userspace_addr: ram.host_address(&piece.span).addr() as u64,
+            flags: if change == Slots::Log { KVM_MEM_LOG_DIRTY_PAGES } else { 0 },
+            guest_phys_addr: addresses.start,
+            memory_size: if change == Slots::Remove { 0 } else { addresses.end - addresses.start },
+            userspace_addr: ram.host_address(span).addr() as u64,
         };
         // SAFETY: the VM and each vCPU hold `ram`, so it stays mapped while the guest can run.
         unsafe { vm.set_user_memory_region(region) }.map_err(refused("register memory"))?;
-        cost.add(piece, start.elapsed());
     }
-    Ok(cost)
+    Ok(())
 }

@@ -14,7 +14,7 @@ fn kvm() -> Kvm {
 
 fn try_vm(saved: Option<&Sections>) -> Result<WithVcpus<KvmVm>> {
     let ram = Arc::new(Ram::blank(Layout::plain(64 << 20)).unwrap());
-    kvm().create_vm(ram, 2, saved, &Default::default())
+    kvm().create_vm(ram, 2, saved)
 }
 
 fn vm(saved: Option<&Sections>) -> WithVcpus<KvmVm> {

@@ -10,7 +10,6 @@ use std::sync::{Arc, Once};
 use kvm_bindings::{kvm_pre_fault_memory, kvm_regs, kvm_segment};
 use kvm_ioctls::{VcpuExit, VcpuFd};
 use ramet_memory::Ram;
-use vm_memory::{GuestAddress, GuestMemoryBackend};
 use vmm_sys_util::ioctl::ioctl_with_mut_ref;
 
 use super::error::refused;
@@ -32,7 +31,8 @@ pub struct KvmVcpu {
     pub(super) fd: VcpuFd,
     pub(super) xsave_size: XsaveSize,
     kick: Arc<Kick>,
-    ram: Arc<Ram>,
+    /// Keeps the memory mapped for as long as this vCPU can run.
+    _ram: Arc<Ram>,
 }
 
 #[derive(Debug, Default)]
@@ -49,7 +49,7 @@ impl KvmVcpu {
             // SAFETY: the handler makes one store, through a thread-local that needs no set-up.
             unsafe { libc::signal(KICK_SIGNAL, on_kick as *const () as usize) };
         });
-        Self { fd, xsave_size, kick: Arc::default(), ram }
+        Self { fd, xsave_size, kick: Arc::default(), _ram: ram }
     }
 
     /// Tells the guest's watchdogs that the host stopped it. Fails, harmlessly, without kvmclock.
@@ -70,12 +70,6 @@ impl KvmVcpu {
                 Ok(VcpuExit::IoIn(port, data)) => bus.read(Address::Port(port), data),
                 Ok(VcpuExit::IoOut(port, data)) => bus.write(Address::Port(port), data),
                 Ok(VcpuExit::MmioRead(address, data)) => bus.read(Address::Memory(address), data),
-                // KVM reports a write to a read-only slot as if it were to a device.
-                Ok(VcpuExit::MmioWrite(address, _))
-                    if self.ram.guest().address_in_range(GuestAddress(address)) =>
-                {
-                    return Err(Error::ReadOnly(address));
-                }
                 Ok(VcpuExit::MmioWrite(address, data)) => bus.write(Address::Memory(address), data),
                 Ok(VcpuExit::Shutdown) => return Ok(Exit::TripleFault),
                 Ok(exit) => {

@@ -13,8 +13,8 @@ use windows_sys::core::HRESULT;
 
 use super::api::Api;
 use super::call::{check, narrow};
+use super::lazy::Registry;
 use super::partition::{Partition, Value};
-use crate::lazy::Registry;
 use crate::{Address, Bus, Error, Result};
 
 const SUCCESSFUL: u32 = 1;

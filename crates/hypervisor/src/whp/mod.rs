@@ -8,6 +8,7 @@ mod api;
 mod call;
 mod cpu_model;
 mod emulator;
+pub mod lazy;
 mod partition;
 mod state;
 mod vcpu;
@@ -21,15 +22,16 @@ use windows_sys::Win32::System::Hypervisor::*;
 pub use self::api::Api;
 use self::call::narrow;
 use self::cpu_model::CpuModel;
+use self::lazy::{Options, Origin, Registry, Report};
 use self::partition::Partition;
 use self::state::Saved;
 pub use self::vcpu::WhpVcpu;
-use crate::lazy::{self, Origin, Registry, Report};
 use crate::{Error, Hypervisor, Msi, Platform, Result, Vm};
 
 pub struct Whp {
     api: Arc<dyn Api>,
     host: CpuModel,
+    options: Options,
 }
 
 impl Whp {
@@ -41,7 +43,12 @@ impl Whp {
 
     /// Fails if the hypervisor is absent, or lacks something that the back end needs.
     pub fn new(api: Arc<dyn Api>) -> Result<Self> {
-        Ok(Self { host: CpuModel::of_host(&*api)?, api })
+        Ok(Self { host: CpuModel::of_host(&*api)?, api, options: Options::default() })
+    }
+
+    /// The same hypervisor, whose VMs have their RAM registered as `options` say.
+    pub fn with_options(&self, options: Options) -> Self {
+        Self { api: self.api.clone(), host: self.host.clone(), options }
     }
 }
 
@@ -57,10 +64,9 @@ impl Hypervisor for Whp {
         ram: Arc<Ram>,
         count: u8,
         saved: Option<&Sections>,
-        options: &lazy::Options,
     ) -> Result<(WhpVm, Vec<WhpVcpu>)> {
         let model = saved.map_or(Ok(self.host.clone()), Sections::get)?;
-        let plan = lazy::plan(ram.layout(), Origin::of(saved), options, true);
+        let plan = lazy::plan(ram.layout(), Origin::of(saved), &self.options);
         let mut partition = Partition::create(self.api.clone(), ram)?;
         model.apply(&partition, &self.host)?;
         partition.set_up(count)?;
@@ -74,6 +80,13 @@ impl Hypervisor for Whp {
 pub struct WhpVm {
     registry: Arc<Registry<Partition>>,
     model: CpuModel,
+}
+
+impl WhpVm {
+    /// How RAM has been registered so far, and what that has cost.
+    pub fn registration(&self) -> Report {
+        self.registry.report()
+    }
 }
 
 impl Vm for WhpVm {
@@ -97,10 +110,6 @@ impl Vm for WhpVm {
     /// WHP has no call that flushes a TLB, but no translation outlives its page's registration.
     fn forget_translations(&self, _: &mut [&mut WhpVcpu]) -> Result<()> {
         self.registry.start_over()
-    }
-
-    fn registration(&self) -> Report {
-        self.registry.report()
     }
 }
 

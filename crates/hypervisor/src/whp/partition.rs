@@ -12,8 +12,8 @@ use zerocopy::{Immutable, IntoBytes};
 
 use super::api::Api;
 use super::call::{check, narrow};
+use super::lazy::{Mapper, Piece};
 use crate::Result;
-use crate::lazy::{Mapper, Piece};
 
 /// Stands for `WHV_REGISTER_VALUE`, to which windows-sys gives half the alignment that WHP needs.
 pub type Value = u128;

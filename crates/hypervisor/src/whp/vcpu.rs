@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use windows_sys::Win32::System::Hypervisor::*;
 
 use super::emulator::{Emulator, Instruction};
+use super::lazy::Registry;
 use super::partition::{Partition, Value};
-use crate::lazy::Registry;
 use crate::{Address, Bus, Error, Exit, Kicker, Result, Vcpu};
 
 const STARTUP_SUSPEND: Value = 1;

@@ -1,5 +1,5 @@
 //! Boots, snapshots and restores `probe` on this host's hypervisor, and prints what eager and lazy
-//! registration each cost.
+//! registration each cost. KVM has only eager registration, so there both columns measure that.
 //!
 //! `cargo run --release -p ramet-vmm --example registration [MIB]`
 
@@ -9,9 +9,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use ramet_hypervisor::Hypervisor;
-use ramet_hypervisor::lazy::{Options, Registration, Report};
+use ramet_hypervisor::whp::lazy::{Options, Registration, Report};
 use ramet_memory::Layout;
 use ramet_probe::{Work, expected_digest};
+
+use self::rig::BackEnd;
 
 const SEED: u64 = 1;
 const ROUNDS: usize = 11;
@@ -21,6 +23,7 @@ struct Sample {
     first_answer: Duration,
     first_touch: Duration,
     second_touch: Duration,
+    /// All zeros on KVM.
     report: Report,
 }
 
@@ -46,12 +49,17 @@ fn main() -> Result<()> {
         println!("{label:<48}{:>10.1?}{:>10.1?}", median(&eager, figure), median(&lazy, figure));
     };
     time("restore", |sample| sample.restore);
-    time("  of which registration before resume", |sample| sample.report.before_resume.time);
-    count("  MiB registered before resume", |sample| sample.report.before_resume.bytes >> 20);
+    let has_report = BackEnd::with_options(&hypervisor, Options::default()).is_some();
+    if has_report {
+        time("  of which registration before resume", |sample| sample.report.before_resume.time);
+        count("  MiB registered before resume", |sample| sample.report.before_resume.bytes >> 20);
+    }
     time("resume to first answer", |sample| sample.first_answer);
     time("first touch of 2,048 scattered pages", |sample| sample.first_touch);
-    time("  of which deferred registration", |sample| sample.report.deferred.time);
-    count("  chunks registered", |sample| sample.report.deferred.count);
+    if has_report {
+        time("  of which deferred registration", |sample| sample.report.deferred.time);
+        count("  chunks registered", |sample| sample.report.deferred.count);
+    }
     time("second touch of the same pages", |sample| sample.second_touch);
     if let Some(why) = lazy[0].report.fallback {
         println!("\nRegistration stayed eager: {why}.");
@@ -67,17 +75,17 @@ fn warm(hypervisor: &impl Hypervisor, layout: Layout) -> Result<(rig::Snapshot, 
     Ok((probe.stream().snapshot()?, Work { span, ..Work::default() }))
 }
 
-fn measure(
-    hypervisor: &impl Hypervisor,
+fn measure<H: BackEnd>(
+    hypervisor: &H,
     snapshot: &rig::Snapshot,
     work: Work,
     registration: Registration,
 ) -> Result<Sample> {
     let expected = expected_digest(work, SEED);
+    let configured = hypervisor.with_options(Options { registration, ..Options::default() });
     let mut since = Instant::now();
     let mut lap = || std::mem::replace(&mut since, Instant::now()).elapsed();
-    let mut probe =
-        snapshot.restore(hypervisor, 0, Options { registration, ..Options::default() })?;
+    let mut probe = snapshot.restore(configured.as_ref().unwrap_or(hypervisor), 0)?;
     let restore = lap();
     probe.ping()?;
     let first_answer = lap();
@@ -85,7 +93,7 @@ fn measure(
     let first_touch = lap();
     probe.work(work)?;
     let second_touch = lap();
-    let report = probe.stream().machine.registration();
+    let report = H::registration(probe.stream().machine.vm()).unwrap_or_default();
     Ok(Sample { restore, first_answer, first_touch, second_touch, report })
 }
 

@@ -10,7 +10,9 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use anyhow::Result;
-use ramet_hypervisor::{Hypervisor, Vm, lazy};
+use ramet_hypervisor::whp::Whp;
+use ramet_hypervisor::whp::lazy::{Options, Report};
+use ramet_hypervisor::{Hypervisor, Vm};
 use ramet_memory::{History, Layout, Ram, Restore, RestoreMode, Restored};
 use ramet_probe::Probe;
 use ramet_snapshot::{Chain, Layer, LayerWriter, Placement, Sections};
@@ -21,8 +23,8 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// This host's own hypervisor.
 #[cfg(windows)]
-pub fn native() -> Result<ramet_hypervisor::whp::Whp> {
-    Ok(ramet_hypervisor::whp::Whp::system()?)
+pub fn native() -> Result<Whp> {
+    Ok(Whp::system()?)
 }
 
 /// This host's own hypervisor.
@@ -32,6 +34,35 @@ pub fn native() -> Result<ramet_hypervisor::kvm::Kvm> {
     use ramet_hypervisor::kvm::Kvm;
     let device = File::options().read(true).write(true).open("/dev/kvm");
     Ok(Kvm::new(device.context("cannot open /dev/kvm")?.into(), Kvm::host_has_two_level_paging()))
+}
+
+/// A hypervisor, with what only WHP has: a choice of how RAM is registered.
+pub trait BackEnd: Hypervisor + Sized {
+    /// None if the back end has no such options.
+    fn with_options(&self, options: Options) -> Option<Self>;
+
+    fn registration(vm: &Self::Vm) -> Option<Report>;
+}
+
+impl BackEnd for Whp {
+    fn with_options(&self, options: Options) -> Option<Self> {
+        Some(Whp::with_options(self, options))
+    }
+
+    fn registration(vm: &Self::Vm) -> Option<Report> {
+        Some(vm.registration())
+    }
+}
+
+#[cfg(target_os = "linux")]
+impl BackEnd for ramet_hypervisor::kvm::Kvm {
+    fn with_options(&self, _: Options) -> Option<Self> {
+        None
+    }
+
+    fn registration(_: &Self::Vm) -> Option<Report> {
+        None
+    }
 }
 
 /// A machine as the stream of its COM1. It is made paused, and runs from its first command.
@@ -52,13 +83,12 @@ pub struct Snapshot {
     layers: Vec<Arc<NamedTempFile>>,
 }
 
-fn parts(ram: &Arc<Ram>, vcpus: u8, registration: lazy::Options) -> (Parts, Receiver<()>) {
+fn parts(ram: &Arc<Ram>, vcpus: u8) -> (Parts, Receiver<()>) {
     let (sender, notifier) = mpsc::sync_channel(1);
     let parts = Parts {
         confine_vcpu: || Ok(()),
         ram: ram.clone(),
         vcpus,
-        registration,
         notifier: Arc::new(move || _ = sender.try_send(())),
         #[cfg(target_os = "linux")]
         disk: None,
@@ -72,7 +102,7 @@ pub fn boot<H: Hypervisor>(
     vcpus: u8,
 ) -> Result<Probe<Guest<H::Vm>>> {
     let ram = Arc::new(Ram::blank(layout)?);
-    let (parts, notifier) = parts(&ram, vcpus, lazy::Options::default());
+    let (parts, notifier) = parts(&ram, vcpus);
     let kernel = tempfile::tempfile()?;
     (&kernel).write_all(ramet_probe::IMAGE)?;
     let boot = Boot { kernel: &kernel, initrd: None, cmdline: "" };
@@ -89,7 +119,6 @@ impl Snapshot {
         &self,
         hypervisor: &H,
         added: u64,
-        registration: lazy::Options,
     ) -> Result<Probe<Guest<H::Vm>>> {
         let restore = Restore {
             layout: self.layout.grown_to(self.layout.bytes() + added)?,
@@ -101,7 +130,7 @@ impl Snapshot {
             hint: None,
         };
         let Restored { ram, history, .. } = restore.run()?;
-        let (parts, notifier) = parts(&ram, self.vcpus, registration);
+        let (parts, notifier) = parts(&ram, self.vcpus);
         let machine = Machine::restore(hypervisor, parts, &self.state)?;
         let vcpus = self.vcpus;
         let parent = self.layers.clone();

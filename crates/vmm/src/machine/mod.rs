@@ -15,7 +15,7 @@ pub use board::Board;
 pub use peripherals::{DeviceList, Peripherals};
 pub use pvh::Boot;
 use ramet_devices::Notifier;
-use ramet_hypervisor::{Hypervisor, Vcpu, Vm, lazy};
+use ramet_hypervisor::{Hypervisor, Vcpu, Vm};
 use ramet_memory::{GROWTH_STEP, PageSet, Ram};
 use ramet_snapshot::Sections;
 
@@ -29,7 +29,6 @@ pub const MAX_VCPUS: u8 = 32;
 pub struct Parts {
     pub ram: Arc<Ram>,
     pub vcpus: u8,
-    pub registration: lazy::Options,
     /// Each vCPU's thread calls this first. No guest code runs until all of them have.
     pub confine_vcpu: fn() -> std::io::Result<()>,
     /// Is called when COM1 or another device needs the caller, and when the machine stops.
@@ -74,9 +73,9 @@ impl<V: Vm> Machine<V> {
         &self.board
     }
 
-    /// How RAM has been registered so far, and what that has cost.
-    pub fn registration(&self) -> lazy::Report {
-        self.vm.registration()
+    /// For what only one back end offers.
+    pub fn vm(&self) -> &V {
+        &self.vm
     }
 
     /// Pauses, and spares the guest its first fault on each of these pages.
@@ -135,8 +134,7 @@ impl<V: Vm> Machine<V> {
         if !(1..=MAX_VCPUS).contains(&parts.vcpus) {
             return Err(Error::Refused("a VM has 1 to 32 vCPUs"));
         }
-        let (vm, vcpus) =
-            hypervisor.create_vm(parts.ram.clone(), parts.vcpus, state, &parts.registration)?;
+        let (vm, vcpus) = hypervisor.create_vm(parts.ram.clone(), parts.vcpus, state)?;
         let vm = Arc::new(vm);
         let board = Board::new(vm.clone(), parts.notifier);
         #[cfg(target_os = "linux")]

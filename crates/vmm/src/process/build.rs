@@ -34,14 +34,8 @@ pub fn build(launch: Launch) -> Result<(Vm, Built)> {
         Arc::new(move || _ = rustix::io::write(&wakeup, &1u64.to_ne_bytes()))
     };
     let disk = disk.map(open_disk).transpose()?;
-    let parts = |ram| Parts {
-        ram,
-        vcpus,
-        registration: Default::default(),
-        confine_vcpu: || filter_thread(Role::Vcpu),
-        notifier,
-        disk,
-    };
+    let parts =
+        |ram| Parts { ram, vcpus, confine_vcpu: || filter_thread(Role::Vcpu), notifier, disk };
 
     let landlock;
     let vm = match start {

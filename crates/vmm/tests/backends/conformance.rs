@@ -1,18 +1,19 @@
-//! What every back end must do alike, whether registration is eager or lazy.
+//! What every back end must do alike, and WHP whether registration is eager or lazy.
 //!
 //! Each test runs `probe` on this host's hypervisor, and on Linux also on the WHP back end over the
 //! model. None has two VMs at once, which WHP does not allow in one process.
 
 use std::ops::Range;
 
-use ramet_hypervisor::lazy::{CHUNK, Eager, LOW_PREFIX, Options, Registration};
+use ramet_hypervisor::whp::Whp;
+use ramet_hypervisor::whp::lazy::{CHUNK, Eager, LOW_PREFIX, Options, Registration, Report};
 use ramet_hypervisor::{Hypervisor, Vm};
 use ramet_memory::{GROWTH_STEP, HOLE, Layout};
 use ramet_probe::{PAGE_SIZE, Probe, address_of, expected_sum, page_at, page_bytes};
 use ramet_vmm::machine::Stop;
 use vm_memory::{Bytes, GuestAddress};
 
-use crate::rig::{self, Guest, Snapshot};
+use crate::rig::{self, BackEnd, Guest, Snapshot};
 use crate::{MIB, eventually, options};
 
 const SEED: u64 = 7;
@@ -20,50 +21,61 @@ const RAM: u64 = 64 * MIB;
 const CHUNK_PAGES: u64 = CHUNK / PAGE_SIZE;
 pub const FILLED: Range<u64> = 0..16 * CHUNK_PAGES;
 
-macro_rules! on_every_back_end {
-    ($($test:ident),* $(,)?) => {
-        mod native {
-            static ONE_VM: std::sync::Mutex<()> = std::sync::Mutex::new(());
-            $(#[test]
-            fn $test() {
-                let _turn = ONE_VM.lock();
-                super::in_both_modes(&crate::rig::native().unwrap(), super::$test);
-            })*
-        }
+/// Makes a module of tests for this host's hypervisor, and one for the WHP back end over the model.
+macro_rules! suite {
+    ($(#[$where_native:meta])? $module:ident: $($test:ident),* $(,)?) => {
+        mod $module {
+            $(#[$where_native])?
+            mod native {
+                $(#[test]
+                fn $test() {
+                    use crate::conformance::{ONE_VM, in_each_mode, $test};
+                    let _turn = ONE_VM.lock();
+                    in_each_mode(&crate::rig::native().unwrap(), $test);
+                })*
+            }
 
-        #[cfg(target_os = "linux")]
-        mod whp_model {
-            $(#[test]
-            fn $test() {
-                let model = crate::model::Model::new();
-                super::in_both_modes(&model.hypervisor(), super::$test);
-                model.assert_all_released();
-            })*
+            #[cfg(target_os = "linux")]
+            mod whp_model {
+                $(#[test]
+                fn $test() {
+                    use crate::conformance::{in_each_mode, $test};
+                    let model = crate::model::Model::new();
+                    in_each_mode(&model.hypervisor(), $test);
+                    model.assert_all_released();
+                })*
+            }
         }
     };
 }
 
-on_every_back_end![
-    a_first_access_registers_its_chunk_and_later_ones_do_not,
+static ONE_VM: std::sync::Mutex<()> = std::sync::Mutex::new(());
+
+suite![
+    every_back_end:
     vcpus_that_fault_together_register_each_chunk_once,
     a_clones_writes_reach_neither_the_snapshot_nor_the_next_clone,
     added_memory_is_zero_and_private_on_both_sides_of_the_hole,
     an_expanded_clone_can_be_snapshotted_and_expanded_again,
     the_host_reaches_memory_that_the_guest_has_not_touched,
-    a_write_to_read_only_memory_ends_the_vm_whether_or_not_it_was_read_first,
     an_access_beside_ram_goes_to_the_bus_and_registers_nothing,
     a_vm_ends_cleanly_untouched_touched_or_in_mid_fault,
     timers_and_sse_registers_survive_generations_of_snapshots,
     pausing_again_and_again_loses_no_write,
     a_rewind_forgets_an_edited_page_table,
+];
+
+suite![
+    #[cfg(windows)]
+    whp_only:
+    a_first_access_registers_its_chunk_and_later_ones_do_not,
+    a_write_to_read_only_memory_ends_the_vm_whether_or_not_it_was_read_first,
     an_unsupported_configuration_is_eager_and_says_why,
 ];
 
 struct Case<'a, H> {
     hypervisor: &'a H,
     registration: Registration,
-    /// Whether registration is to turn out lazy.
-    lazy: bool,
     snapshot: &'a Snapshot,
 }
 
@@ -76,30 +88,35 @@ pub fn warm(hypervisor: &impl Hypervisor) -> Snapshot {
     probe.stream().snapshot().unwrap()
 }
 
-fn in_both_modes<H: Hypervisor>(hypervisor: &H, test: fn(&Case<H>)) {
+fn in_each_mode<H: BackEnd>(hypervisor: &H, test: fn(&Case<H>)) {
     let snapshot = &warm(hypervisor);
-    let can_retry = hypervisor.platform().unwrap().hypervisor == "whp";
-    for registration in [Registration::Eager, Registration::Lazy] {
-        println!("with {registration:?} registration");
-        let lazy = can_retry && registration == Registration::Lazy;
-        test(&Case { hypervisor, registration, lazy, snapshot });
+    test(&Case { hypervisor, registration: Registration::Eager, snapshot });
+    if let Some(hypervisor) = &hypervisor.with_options(options(Registration::Lazy)) {
+        println!("with lazy registration");
+        test(&Case { hypervisor, registration: Registration::Lazy, snapshot });
     }
 }
 
-impl<H: Hypervisor> Case<'_, H> {
+impl<H: BackEnd> Case<'_, H> {
     fn start(&self) -> Probe<Guest<H::Vm>> {
         self.start_from(self.snapshot, 0)
     }
 
     fn start_from(&self, snapshot: &Snapshot, added: u64) -> Probe<Guest<H::Vm>> {
-        snapshot.restore(self.hypervisor, added, options(self.registration)).unwrap()
+        snapshot.restore(self.hypervisor, added).unwrap()
     }
 
+    fn is_lazy(&self) -> bool {
+        self.registration == Registration::Lazy
+    }
+
+    /// Only WHP counts them.
     #[track_caller]
     fn assert_chunks_touched(&self, probe: &mut Probe<Guest<H::Vm>>, chunks: u64) {
-        let deferred = probe.stream().machine.registration().deferred;
-        let expected = if self.lazy { chunks } else { 0 };
-        assert_eq!((deferred.count, deferred.bytes), (expected, expected * CHUNK));
+        if let Some(Report { deferred, .. }) = H::registration(probe.stream().machine.vm()) {
+            let expected = if self.is_lazy() { chunks } else { 0 };
+            assert_eq!((deferred.count, deferred.bytes), (expected, expected * CHUNK));
+        }
     }
 }
 
@@ -113,11 +130,11 @@ fn host_read(guest: &Guest<impl Vm>, addresses: Range<u64>) -> Vec<u8> {
     bytes
 }
 
-fn a_first_access_registers_its_chunk_and_later_ones_do_not(case: &Case<impl Hypervisor>) {
+fn a_first_access_registers_its_chunk_and_later_ones_do_not(case: &Case<Whp>) {
     let mut probe = case.start();
     probe.ping().unwrap();
-    let before_resume = probe.stream().machine.registration().before_resume;
-    assert_eq!(before_resume.bytes, if case.lazy { LOW_PREFIX } else { RAM });
+    let before_resume = probe.stream().machine.vm().registration().before_resume;
+    assert_eq!(before_resume.bytes, if case.is_lazy() { LOW_PREFIX } else { RAM });
     case.assert_chunks_touched(&mut probe, 0);
     for page in [5, 5, CHUNK_PAGES - 1] {
         assert_eq!(probe.peek(page).unwrap(), Some(SEED));
@@ -128,7 +145,7 @@ fn a_first_access_registers_its_chunk_and_later_ones_do_not(case: &Case<impl Hyp
     case.assert_chunks_touched(&mut probe, 2);
 }
 
-fn vcpus_that_fault_together_register_each_chunk_once(case: &Case<impl Hypervisor>) {
+fn vcpus_that_fault_together_register_each_chunk_once(case: &Case<impl BackEnd>) {
     let mut probe = case.start();
     assert_eq!(probe.check(FILLED, SEED).unwrap(), 0);
     case.assert_chunks_touched(&mut probe, 16);
@@ -138,7 +155,7 @@ fn vcpus_that_fault_together_register_each_chunk_once(case: &Case<impl Hyperviso
     case.assert_chunks_touched(&mut probe, 24);
 }
 
-fn a_clones_writes_reach_neither_the_snapshot_nor_the_next_clone(case: &Case<impl Hypervisor>) {
+fn a_clones_writes_reach_neither_the_snapshot_nor_the_next_clone(case: &Case<impl BackEnd>) {
     let all = 0..page(RAM);
     let written = 700..FILLED.end + 700;
     let saved = |page| if FILLED.contains(&page) { SEED } else { 0 };
@@ -151,7 +168,7 @@ fn a_clones_writes_reach_neither_the_snapshot_nor_the_next_clone(case: &Case<imp
     assert_eq!(case.start().sum(all).unwrap(), pristine);
 }
 
-fn added_memory_is_zero_and_private_on_both_sides_of_the_hole(case: &Case<impl Hypervisor>) {
+fn added_memory_is_zero_and_private_on_both_sides_of_the_hole(case: &Case<impl BackEnd>) {
     let around = page(HOLE.end) - CHUNK_PAGES..page(HOLE.end) + CHUNK_PAGES;
     for seed in [1, 2] {
         let mut probe = case.start_from(case.snapshot, 32 * GROWTH_STEP);
@@ -163,7 +180,7 @@ fn added_memory_is_zero_and_private_on_both_sides_of_the_hole(case: &Case<impl H
     }
 }
 
-fn an_expanded_clone_can_be_snapshotted_and_expanded_again(case: &Case<impl Hypervisor>) {
+fn an_expanded_clone_can_be_snapshotted_and_expanded_again(case: &Case<impl BackEnd>) {
     let first_step = page(GROWTH_STEP);
     let second_step = page(2 * GROWTH_STEP);
     let mut probe = case.start_from(case.snapshot, GROWTH_STEP);
@@ -177,7 +194,7 @@ fn an_expanded_clone_can_be_snapshotted_and_expanded_again(case: &Case<impl Hype
     assert_eq!(probe.check(FILLED, SEED).unwrap(), 1);
 }
 
-fn the_host_reaches_memory_that_the_guest_has_not_touched(case: &Case<impl Hypervisor>) {
+fn the_host_reaches_memory_that_the_guest_has_not_touched(case: &Case<impl BackEnd>) {
     let mut probe = case.start();
     let page = 3 * CHUNK_PAGES;
     let address = address_of(page);
@@ -187,13 +204,11 @@ fn the_host_reaches_memory_that_the_guest_has_not_touched(case: &Case<impl Hyper
     assert_eq!(probe.peek(page).unwrap(), Some(8));
 }
 
-fn a_write_to_read_only_memory_ends_the_vm_whether_or_not_it_was_read_first(
-    case: &Case<impl Hypervisor>,
-) {
+fn a_write_to_read_only_memory_ends_the_vm_whether_or_not_it_was_read_first(case: &Case<Whp>) {
     let protected = address_of(100)..address_of(101);
     for read_first in [false, true] {
         let options = Options { read_only: vec![protected.clone()], ..options(case.registration) };
-        let mut probe = case.snapshot.restore(case.hypervisor, 0, options).unwrap();
+        let mut probe = case.snapshot.restore(&case.hypervisor.with_options(options), 0).unwrap();
         [99, 101].into_iter().for_each(|neighbour| probe.poke(neighbour, 9).unwrap());
         if read_first {
             assert_eq!(probe.peek(100).unwrap(), Some(SEED));
@@ -205,7 +220,7 @@ fn a_write_to_read_only_memory_ends_the_vm_whether_or_not_it_was_read_first(
     }
 }
 
-fn an_access_beside_ram_goes_to_the_bus_and_registers_nothing(case: &Case<impl Hypervisor>) {
+fn an_access_beside_ram_goes_to_the_bus_and_registers_nothing(case: &Case<impl BackEnd>) {
     let mut probe = case.start();
     probe.poke(page(RAM), 9).unwrap();
     probe.map_window(page(RAM)).unwrap();
@@ -213,7 +228,7 @@ fn an_access_beside_ram_goes_to_the_bus_and_registers_nothing(case: &Case<impl H
     case.assert_chunks_touched(&mut probe, 0);
 }
 
-fn a_vm_ends_cleanly_untouched_touched_or_in_mid_fault(case: &Case<impl Hypervisor>) {
+fn a_vm_ends_cleanly_untouched_touched_or_in_mid_fault(case: &Case<impl BackEnd>) {
     let memory = |mut probe: Probe<Guest<_>>| std::sync::Arc::downgrade(&probe.stream().ram);
     assert!(memory(case.start()).upgrade().is_none());
     for _ in 0..5 {
@@ -224,7 +239,7 @@ fn a_vm_ends_cleanly_untouched_touched_or_in_mid_fault(case: &Case<impl Hypervis
     }
 }
 
-fn timers_and_sse_registers_survive_generations_of_snapshots(case: &Case<impl Hypervisor>) {
+fn timers_and_sse_registers_survive_generations_of_snapshots(case: &Case<impl BackEnd>) {
     let mut probe = case.start();
     probe.watch_sse(5).unwrap();
     probe.timers(2_000_000).unwrap();
@@ -242,7 +257,7 @@ fn timers_and_sse_registers_survive_generations_of_snapshots(case: &Case<impl Hy
     assert_eq!((status.sse_errors, status.tsc_reversals), (0, 0));
 }
 
-fn pausing_again_and_again_loses_no_write(case: &Case<impl Hypervisor>) {
+fn pausing_again_and_again_loses_no_write(case: &Case<impl BackEnd>) {
     let mut probe = case.start();
     probe.scribble(FILLED).unwrap();
     for _ in 0..200 {
@@ -256,7 +271,7 @@ fn pausing_again_and_again_loses_no_write(case: &Case<impl Hypervisor>) {
     assert_eq!(probe.status().unwrap().scribble_errors, 0);
 }
 
-fn a_rewind_forgets_an_edited_page_table(case: &Case<impl Hypervisor>) {
+fn a_rewind_forgets_an_edited_page_table(case: &Case<impl BackEnd>) {
     let mut probe = case.start();
     let low = host_read(probe.stream(), 0..LOW_PREFIX);
     for _ in 0..3 {
@@ -270,16 +285,15 @@ fn a_rewind_forgets_an_edited_page_table(case: &Case<impl Hypervisor>) {
     }
 }
 
-fn an_unsupported_configuration_is_eager_and_says_why(case: &Case<impl Hypervisor>) {
+fn an_unsupported_configuration_is_eager_and_says_why(case: &Case<Whp>) {
     let options = Options { prefaulted: true, ..options(case.registration) };
-    let mut probe = case.snapshot.restore(case.hypervisor, 0, options).unwrap();
+    let mut probe = case.snapshot.restore(&case.hypervisor.with_options(options), 0).unwrap();
     assert_eq!(probe.check(FILLED, SEED).unwrap(), 0);
     let why = match case.registration {
         Registration::Eager => None,
-        Registration::Lazy if case.lazy => Some(Eager::Prefaulted),
-        Registration::Lazy => Some(Eager::NoRetry),
+        Registration::Lazy => Some(Eager::Prefaulted),
     };
-    let report = probe.stream().machine.registration();
+    let report = probe.stream().machine.vm().registration();
     assert_eq!((report.registration, report.fallback), (Registration::Eager, why));
     assert_eq!((report.before_resume.bytes, report.deferred.count), (RAM, 0));
 }

@@ -12,7 +12,7 @@ mod whp_failures;
 
 use std::time::{Duration, Instant};
 
-use ramet_hypervisor::lazy::{Options, Registration};
+use ramet_hypervisor::whp::lazy::{Options, Registration};
 
 const MIB: u64 = 1 << 20;
 

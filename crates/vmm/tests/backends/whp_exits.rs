@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use ramet_hypervisor::lazy::{CHUNK, LOW_PREFIX, Options, Registration};
+use ramet_hypervisor::whp::lazy::{CHUNK, LOW_PREFIX, Options, Registration};
 use ramet_hypervisor::whp::{Whp, WhpVcpu, WhpVm};
 use ramet_hypervisor::{Address, Bus, Error, Exit, Hypervisor, Result, Vcpu, Vm};
 use ramet_memory::{Layout, Ram};
@@ -46,7 +46,7 @@ impl Empty {
         let ram = Arc::new(Ram::blank(Layout::plain(RAM)).unwrap());
         let read_only = Vec::from_iter(Some(READ_ONLY..READ_ONLY + CHUNK));
         let options = Options { read_only, ..options(Registration::Lazy) };
-        let (vm, mut vcpus) = hypervisor.create_vm(ram.clone(), 1, saved, &options)?;
+        let (vm, mut vcpus) = hypervisor.with_options(options).create_vm(ram.clone(), 1, saved)?;
         let mut vcpu = vcpus.remove(0);
         saved.map_or(Ok(()), |saved| vm.restore(&mut [&mut vcpu], saved))?;
         Ok(Self { vm, vcpu, ram, bus: Recorder::default() })
@@ -220,8 +220,7 @@ fn restoring_and_saving_again_gives_the_same_state() {
 fn a_halted_vcpu_wakes_for_an_interrupt_that_was_saved_with_it() {
     let model = Model::new();
     let hypervisor = model.hypervisor();
-    let mut probe =
-        conformance::warm(&hypervisor).restore(&hypervisor, 0, Options::default()).unwrap();
+    let mut probe = conformance::warm(&hypervisor).restore(&hypervisor, 0).unwrap();
     eventually("the guest halted", || {
         probe.stream().machine.pause();
         let halted = register(&model, WHvRegisterInternalActivityState) == 2;
@@ -233,7 +232,7 @@ fn a_halted_vcpu_wakes_for_an_interrupt_that_was_saved_with_it() {
     probe.send(ramet_probe::Command::Ping).unwrap();
     let snapshot = probe.stream().snapshot().unwrap();
     drop(probe);
-    let mut probe = snapshot.restore(&hypervisor, 0, Options::default()).unwrap();
+    let mut probe = snapshot.restore(&hypervisor, 0).unwrap();
     assert_eq!(register(&model, WHvRegisterInternalActivityState), 0);
     assert!(probe.receive().unwrap().is_empty());
 }

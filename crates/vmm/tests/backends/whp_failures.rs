@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use ramet_hypervisor::lazy::{CHUNK, Registration};
 use ramet_hypervisor::whp::Whp;
+use ramet_hypervisor::whp::lazy::{CHUNK, Registration};
 use ramet_hypervisor::{Exit, Msi, Result, Vcpu, Vm};
 use ramet_vmm::machine::Stop;
 use windows_sys::Win32::System::Hypervisor::*;
@@ -65,7 +65,9 @@ fn whichever_call_fails_the_error_is_reported_and_all_is_released() {
 fn a_failed_registration_stops_every_vcpu_with_one_error() {
     let model = Model::new();
     let hypervisor = model.hypervisor();
-    let mut probe = warm(&hypervisor).restore(&hypervisor, 0, options(Registration::Lazy)).unwrap();
+    let mut probe = warm(&hypervisor)
+        .restore(&hypervisor.with_options(options(Registration::Lazy)), 0)
+        .unwrap();
     probe.burn().unwrap();
     let maps = model.count("WHvMapGpaRange");
     let emulated = model.count("WHvEmulatorTryMmioEmulation");
@@ -99,7 +101,7 @@ fn a_second_vm_in_one_process_is_refused_and_harms_nothing() {
     let model = Model::new();
     let hypervisor = model.hypervisor();
     let snapshot = warm(&hypervisor);
-    let start = || snapshot.restore(&hypervisor, 0, options(Registration::Lazy));
+    let start = || snapshot.restore(&hypervisor.with_options(options(Registration::Lazy)), 0);
     let mut first = start().unwrap();
     let refusal = start().err().unwrap().to_string();
     assert!(refusal.contains("a second VM in one process"), "{refusal}");

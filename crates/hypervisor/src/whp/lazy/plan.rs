@@ -15,8 +15,6 @@ pub const LOW_PREFIX: u64 = 2 << 20;
 pub enum Eager {
     #[error("eager registration was asked for")]
     AskedFor,
-    #[error("this hypervisor cannot retry a page walk or a fetch from unregistered memory")]
-    NoRetry,
     #[error("the VM was booted, not restored")]
     Booted,
     #[error("its memory is prefaulted")]
@@ -66,9 +64,8 @@ impl Piece {
     }
 }
 
-/// Cuts all of RAM into pieces, in order of address. `can_retry` says whether the back end can
-/// register memory in the middle of any access, and then run the instruction again.
-pub fn plan(layout: &Layout, origin: Origin, options: &Options, can_retry: bool) -> Vec<Piece> {
+/// Cuts all of RAM into pieces, in order of address.
+pub fn plan(layout: &Layout, origin: Origin, options: &Options) -> Vec<Piece> {
     let touches = |ranges: &[Range<u64>], page: u64| {
         ranges.iter().any(|range| range.start.max(page) < range.end.min(page + PAGE))
     };
@@ -77,7 +74,6 @@ pub fn plan(layout: &Layout, origin: Origin, options: &Options, can_retry: bool)
         let zone = zone.unwrap_or_default();
         let rules = [
             (options.registration == Registration::Eager, Eager::AskedFor),
-            (!can_retry, Eager::NoRetry),
             (origin == Origin::Boot, Eager::Booted),
             (options.prefaulted, Eager::Prefaulted),
             (zone.shared, Eager::Shared),
@@ -115,7 +111,7 @@ mod tests {
     use ramet_memory::Attributes;
 
     use super::*;
-    use crate::lazy::Report;
+    use crate::whp::lazy::Report;
 
     const MIB: u64 = 1 << 20;
 
@@ -134,7 +130,7 @@ mod tests {
     #[test]
     fn restored_and_added_ram_is_eligible_above_the_low_prefix() {
         let layout = Layout { capacity: 4096 * MIB, ..Layout::plain(128 * MIB) };
-        let pieces = plan(&layout.grown_to(4096 * MIB).unwrap(), Origin::Snapshot, &lazy(), true);
+        let pieces = plan(&layout.grown_to(4096 * MIB).unwrap(), Origin::Snapshot, &lazy());
         let expected = [
             (0..2 * MIB, true, Some(Eager::LowPrefix)),
             (2 * MIB..128 * MIB, true, None),
@@ -155,17 +151,16 @@ mod tests {
         let prefaulted = Options { prefaulted: true, ..lazy() };
         let pinned = Options { pinned: only(0..u64::MAX), ..lazy() };
         let accessed = Options { hypervisor_accessed: only(0..64 * MIB), ..lazy() };
-        for (layout, origin, options, can_retry, why) in [
-            (&plain, Origin::Snapshot, Options::default(), true, None),
-            (&plain, Origin::Snapshot, lazy(), false, Some(Eager::NoRetry)),
-            (&plain, Origin::Boot, lazy(), true, Some(Eager::Booted)),
-            (&plain, Origin::Snapshot, prefaulted, true, Some(Eager::Prefaulted)),
-            (&shared, Origin::Snapshot, lazy(), true, Some(Eager::Shared)),
-            (&huge, Origin::Snapshot, lazy(), true, Some(Eager::Pinned)),
-            (&plain, Origin::Snapshot, pinned, true, Some(Eager::Pinned)),
-            (&plain, Origin::Snapshot, accessed, true, Some(Eager::HypervisorAccess)),
+        for (layout, origin, options, why) in [
+            (&plain, Origin::Snapshot, Options::default(), None),
+            (&plain, Origin::Boot, lazy(), Some(Eager::Booted)),
+            (&plain, Origin::Snapshot, prefaulted, Some(Eager::Prefaulted)),
+            (&shared, Origin::Snapshot, lazy(), Some(Eager::Shared)),
+            (&huge, Origin::Snapshot, lazy(), Some(Eager::Pinned)),
+            (&plain, Origin::Snapshot, pinned, Some(Eager::Pinned)),
+            (&plain, Origin::Snapshot, accessed, Some(Eager::HypervisorAccess)),
         ] {
-            let pieces = plan(layout, origin, &options, can_retry);
+            let pieces = plan(layout, origin, &options);
             assert_eq!(outline(&pieces), [(0..64 * MIB, true, why.or(Some(Eager::AskedFor)))]);
             assert_eq!(Report::of(&pieces), Report { fallback: why, ..Report::default() });
         }
@@ -186,7 +181,7 @@ mod tests {
             (8 * MIB..8 * MIB + PAGE, true, Some(Eager::HypervisorAccess)),
             (8 * MIB + PAGE..64 * MIB, true, None),
         ];
-        let pieces = plan(&Layout::plain(64 * MIB), Origin::Snapshot, &options, true);
+        let pieces = plan(&Layout::plain(64 * MIB), Origin::Snapshot, &options);
         assert_eq!(outline(&pieces), expected);
     }
 }

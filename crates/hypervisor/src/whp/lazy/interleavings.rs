@@ -7,7 +7,7 @@ use ramet_memory::Layout;
 use shuttle::thread;
 
 use super::{CHUNK, Mapper, Registry};
-use crate::lazy::{Options, Origin, Piece, Registration, plan};
+use crate::whp::lazy::{Options, Origin, Piece, Registration, plan};
 use crate::{Error, Result};
 
 /// What the hypervisor would know. Its lock is the real one, which shuttle does not schedule on.
@@ -58,7 +58,7 @@ impl Drop for Strict {
 /// Lazy RAM of three chunks, to keep the search small.
 fn registry(refused: Option<u64>) -> (Arc<Registry<Strict>>, Arc<Mutex<Record>>) {
     let options = Options { registration: Registration::Lazy, ..Options::default() };
-    let pieces = plan(&Layout::plain(64 << 20), Origin::Snapshot, &options, true);
+    let pieces = plan(&Layout::plain(64 << 20), Origin::Snapshot, &options);
     let record = Arc::new(Mutex::new(Record { refused, ..Record::default() }));
     let small = [pieces[1].part(CHUNK..4 * CHUNK)];
     (Arc::new(Registry::new(Strict(record.clone()), &small, 2).unwrap()), record)
