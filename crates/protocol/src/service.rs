@@ -14,6 +14,9 @@ pub enum Service {
     /// Resizes the terminal of a command. The answer is an [`Outcome`].
     Resize { pid: u32, size: TerminalSize },
     /// After an [`Outcome`], the stream is a connection to this port on the guest's loopback.
+    ///
+    /// A [`Framing`](crate::framing::Framing) may follow in the same message, and the agent repeats
+    /// it after its outcome. A version 1 agent ignores it, and its stream is raw.
     Tcp { port: u16 },
     /// After an [`Outcome`], the stream is a socket on the stdin of this program.
     Inetd { argv: Vec<String> },

@@ -123,7 +123,8 @@ impl Sessions {
                 return true;
             }
             Ok(Some(Service::Tcp { port })) => {
-                self.open[index].state = State::Tcp(Tcp::new(port));
+                let tcp = Tcp::new(port, partial);
+                self.open[index].state = State::Tcp(tcp);
                 return true;
             }
             Ok(Some(Service::Job(job))) => {

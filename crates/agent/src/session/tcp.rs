@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use ramet_protocol::framing::Framing;
 use ramet_protocol::mux::Mux;
 use ramet_protocol::poll::{Interest, Poll, Ready};
-use ramet_protocol::service::Outcome;
+use ramet_protocol::service::{Outcome, Service};
 use ramet_protocol::splice::Splice;
+use ramet_protocol::wire;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
@@ -18,14 +19,24 @@ use super::stream::Stream;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub enum Tcp {
-    Connecting { address: SocketAddr, socket: Option<OwnedFd>, deadline: Instant },
+    Connecting { address: SocketAddr, socket: Option<OwnedFd>, deadline: Instant, framing: Framing },
     Joined(Splice),
 }
 
 impl Tcp {
-    pub fn new(port: u16) -> Self {
+    /// `request` is the whole message, in which a framing may follow the service.
+    pub fn new(port: u16, request: &[u8]) -> Self {
+        let framing = match wire::decode::<(Service, Framing)>(request) {
+            Ok(Some(((_, framing), _))) => framing,
+            _ => Framing::Raw,
+        };
         let deadline = Instant::now() + CONNECT_TIMEOUT;
-        Self::Connecting { address: (Ipv4Addr::LOCALHOST, port).into(), socket: None, deadline }
+        Self::Connecting {
+            address: (Ipv4Addr::LOCALHOST, port).into(),
+            socket: None,
+            deadline,
+            framing,
+        }
     }
 
     pub fn watch<'a>(&'a self, stream: &Stream, mux: &Mux, poll: &mut Poll<'a>) {
@@ -42,14 +53,16 @@ impl Tcp {
 
     /// Returns false once the connection is over, or has failed.
     pub fn pump(&mut self, stream: &mut Stream, mux: &mut Mux, ready: &Ready) -> bool {
-        let (address, socket, deadline) = match self {
+        let (address, socket, deadline, framing) = match self {
             Self::Joined(splice) => return !stream.is_flushed() || splice.pump(mux, ready),
-            Self::Connecting { address, socket, deadline } => (address, socket, *deadline),
+            Self::Connecting { address, socket, deadline, framing } => {
+                (address, socket, *deadline, *framing)
+            }
         };
-        let join = |socket| Splice::tcp(socket, stream.id, Framing::Raw);
+        let join = |socket| Splice::tcp(socket, stream.id, framing);
         match connect(*address, socket).and_then(join) {
             Ok(splice) => {
-                stream.say::<Outcome>(&Ok(()));
+                stream.say(&(Outcome::Ok(()), framing));
                 *self = Self::Joined(splice);
             }
             Err(Errno::INPROGRESS | Errno::ALREADY) if Instant::now() < deadline => {}

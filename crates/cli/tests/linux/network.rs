@@ -191,6 +191,32 @@ fn a_published_port_needs_no_network_and_lasts_as_long_as_its_vm() {
 }
 
 #[test]
+fn a_cut_stream_on_a_published_port_is_reset_at_its_other_end() {
+    let home = Home::linux();
+    let vm = clone_with("-p 0:7");
+    let serve = "nc -ll -p 7 -e sh -c 'echo open; cat 2>/error; echo ended; sleep 1000'";
+    home.sh(&format!("exec -d {vm}"), serve);
+    eventually("the server listens", || vm.sh("netstat -ltn").contains(":7 "));
+    let address = vm.inspect()["ports"][0]["host"].as_str().unwrap().to_owned();
+    let expect = |mut stream: &TcpStream, line: &str| {
+        let mut bytes = vec![0; line.len()];
+        stream.read_exact(&mut bytes).unwrap();
+        assert_eq!(bytes, line.as_bytes());
+    };
+
+    let aborted = TcpStream::connect(&address).unwrap();
+    expect(&aborted, "open\n");
+    rustix::net::sockopt::set_socket_linger(aborted, Some(std::time::Duration::ZERO)).unwrap();
+    eventually("the server sees a reset", || vm.sh("cat /error").contains("reset"));
+
+    let mut waiting = TcpStream::connect(&address).unwrap();
+    waiting.shutdown(Shutdown::Write).unwrap();
+    expect(&waiting, "open\nended\n");
+    home.ok(&format!("restore {vm} {}", warm()));
+    assert_eq!(waiting.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
+}
+
+#[test]
 fn many_clones_at_once_each_have_a_network() {
     let home = Home::linux();
     let (listener, port) = listener();

@@ -11,8 +11,10 @@ use std::str::FromStr;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use ramet_protocol::framing::Framing;
 use ramet_protocol::poll::{Interest, Poll};
 use ramet_protocol::service::Service;
+use ramet_protocol::wire;
 use ramet_vmm::api::{Fd, link};
 use serde::{Deserialize, Serialize};
 
@@ -170,8 +172,9 @@ impl Dialer {
     /// Returns once the connection is over.
     fn serve(&self, client: TcpStream, port: u16) -> io::Result<()> {
         client.set_nodelay(true)?;
-        let guest =
-            self.ramet.request(&self.vm, &Service::Tcp { port }).map_err(io::Error::other)?;
+        let guest = self.ramet.host().connect(self.vm.clone(), Target::Agent);
+        let guest = guest.map_err(io::Error::other)?;
+        wire::send(&guest, &(Service::Tcp { port }, Framing::Chunked))?;
         let (mut over, ticket) = io::pipe()?;
         let handover =
             Handover { client: Fd::new(client), guest: Fd::new(guest), ticket: Fd::new(ticket) };
