@@ -200,8 +200,10 @@ fn fifty_racing_commands_end_in_a_valid_state() {
                 (line, racer.unwrap())
             })
             .collect();
-        for (line, racer) in racers {
-            let output = racer.wait_with_output().unwrap();
+        // All must have ended before any is judged, or a failure would leave their VMs behind.
+        let outputs =
+            racers.into_iter().map(|(line, racer)| (line, racer.wait_with_output().unwrap()));
+        for (line, output) in outputs.collect::<Vec<_>>() {
             if output.status.success() {
                 verbs_that_succeeded.insert(line.split(' ').next().unwrap().to_owned());
                 continue;
