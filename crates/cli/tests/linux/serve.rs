@@ -20,24 +20,28 @@ fn turn() -> MutexGuard<'static, ()> {
 }
 
 /// Dropping it is `kill -9`.
-struct Server {
+struct Server<'a> {
+    home: &'a Home,
     child: Child,
     variables: Vec<(String, String)>,
     log: tempfile::NamedTempFile,
 }
 
-impl Server {
+impl<'a> Server<'a> {
     fn start(turn: &MutexGuard<()>, flags: &str) -> Self {
         Self::start_with(turn, flags, &[])
     }
 
     fn start_with(_turn: &MutexGuard<()>, flags: &str, env: &[(&str, String)]) -> Self {
-        let line = format!("serve --listen 127.0.0.1:0 --template warm={} {flags}", warm());
+        Self::start_in(Home::linux(), &format!("--template warm={} {flags}", warm()), env)
+    }
+
+    fn start_in(home: &'a Home, flags: &str, env: &[(&str, String)]) -> Self {
         let log = tempfile::NamedTempFile::new_in(scratch()).unwrap();
-        let mut command = Home::linux().command(&line);
+        let mut command = home.command(&format!("serve --listen 127.0.0.1:0 {flags}"));
         command.envs(env.iter().cloned());
         let child = command.stdout(Stdio::piped()).stderr(log.reopen().unwrap()).spawn().unwrap();
-        let mut server = Self { child, variables: Vec::new(), log };
+        let mut server = Self { home, child, variables: Vec::new(), log };
         for line in BufReader::new(server.child.stdout.take().unwrap()).lines().take(3) {
             let line = line.unwrap();
             let (name, value) = line.strip_prefix("export ").unwrap().split_once('=').unwrap();
@@ -64,13 +68,13 @@ impl Server {
     /// The suite can run `$RAMET` on the same home.
     #[track_caller]
     fn passes(&self, tests: &str) {
-        let ramet = Home::linux().command("");
+        let ramet = self.home.command("");
         let home = ramet.get_envs().filter_map(|(name, value)| Some((name, value?)));
         stdout(self.python().envs(home).env("RAMET", BINARY).args(["-m", "unittest", tests]));
     }
 }
 
-impl Drop for Server {
+impl Drop for Server<'_> {
     fn drop(&mut self) {
         _ = self.child.kill();
         _ = self.child.wait();
@@ -229,6 +233,52 @@ fn one_sandbox_cannot_fill_the_disk_and_none_is_made_below_the_reserve() {
     let turn = turn();
     Server::start(&turn, "--max-sandbox-disk 16M").passes("disk.Overrun");
     Server::start(&turn, "--min-free-disk 1000T").passes("disk.Reserve");
+}
+
+#[test]
+#[ignore = "starts an emulated host of its own; make test-long runs it"]
+fn under_default_flags_no_sandbox_fills_a_small_disk() {
+    let home = Home::emulated_apart();
+    let base = home.start_one("boot base builtin --memory 256M");
+    base.sh("echo warm > /state");
+    let flags = format!("--template warm={}", base.save());
+    // The first start builds the template of `builtin`.
+    drop(Server::start_in(&home, &flags, &[]));
+    let leave_free = |mib: u64| {
+        let fill = format!("fallocate -l $(($(stat -f -c '%a * %S' .) - ({mib} << 20))) filler");
+        home.sh("host exec", &format!("cd /store; rm -f filler; sync; {fill}"));
+    };
+    leave_free(256);
+    let server = Server::start_in(&home, &flags, &[]);
+    server.passes("disk.Overrun");
+    leave_free(32);
+    server.passes("disk.Reserve");
+}
+
+#[test]
+#[ignore = "starts an emulated host of its own; make test-long runs it"]
+fn a_server_outlives_a_changed_image_and_starts_beside_a_damaged_snapshot() {
+    let home = Home::emulated_apart();
+    let image = tempfile::tempdir().unwrap();
+    let pull = |state: &str| {
+        std::fs::write(image.path().join("state"), state).unwrap();
+        home.ok(&format!("image pull {}", image.path().display()));
+    };
+    let run = |server: &Server, step: &[&str]| stdout(server.python().arg("pinned.py").args(step));
+    let flags = format!("--template moving={}", image.path().display());
+    pull("warm\n");
+    let first = Server::start_in(&home, &flags, &[]);
+    pull("changed\n");
+    home.ok("gc");
+    let kept = run(&first, &["create"]);
+    run(&first, &["rewind", &kept]);
+    drop(first);
+
+    home.ok(&format!("snapshot save e2b-{kept} broken"));
+    home.sh("host exec", "echo junk > /store/snapshots/broken/manifest");
+    let second = Server::start_in(&home, &format!("{flags} --template broken"), &[]);
+    assert_eq!(second.log().matches(r#""event":"damaged""#).count(), 1, "{}", second.log());
+    run(&second, &["rewind", &kept]);
 }
 
 #[test]

@@ -1,5 +1,5 @@
-"""`Overrun` is for a server on which one sandbox's `dd` reaches a limit, and `Reserve` for the
-next, whose reserve is more than the disk has."""
+"""`Overrun` is for a server on which one sandbox's `dd` reaches a limit, and `Reserve` comes
+next, once less than the server's reserve is free."""
 
 import json
 import os

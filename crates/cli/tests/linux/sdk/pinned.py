@@ -3,17 +3,17 @@
 import sys
 
 from e2b import Sandbox
-from support import rewind, sh
+from support import rewind
 
 step = sys.argv[1]
 if step == "create":
     sandbox = Sandbox.create("moving", timeout=900)
-    assert sh(sandbox, "cat /state") == "warm"
+    assert sandbox.files.read("/state") == "warm\n"
     print(sandbox.sandbox_id)
 elif step == "rewind":
     sandbox = Sandbox.connect(sys.argv[2])
-    sh(sandbox, "echo dirty > /state", user="root")
+    sandbox.files.write("/state", "dirty")
     assert rewind(sandbox)
-    assert sh(sandbox, "cat /state") == "warm"
+    assert sandbox.files.read("/state") == "warm\n"
 elif step == "kill":
     assert Sandbox.kill(sys.argv[2])
