@@ -21,7 +21,7 @@ pub enum LayoutError {
     Size(u64),
     #[error("a VM has 1 to {MAX_ZONES} memory zones, each a multiple of 2 MiB with its own id")]
     Zones,
-    #[error("--max-memory must be --memory plus a multiple of 128 MiB, and at most 64 GiB")]
+    #[error("the maximum memory must be the memory plus a multiple of 128 MiB, and at most 64 GiB")]
     Capacity,
     #[error("shared or huge-page memory cannot be mergeable")]
     Unmergeable,
@@ -29,7 +29,7 @@ pub enum LayoutError {
     Reach(u8),
     #[error(
         "cannot restore with {} of memory: this snapshot takes {} to {} in steps of 128 MiB \
-         (--max-memory at boot sets the top)",
+         (the top is the maximum memory that its VM booted with)",
         size(*.target), size(*.least), size(*.most)
     )]
     Target { target: u64, least: u64, most: u64 },

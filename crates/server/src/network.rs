@@ -197,7 +197,8 @@ mod tests {
         let rules = ["*.example.com", "93.0.0.0/8:443", EVERYTHING];
         let only = Some(Policy::Only(rules.map(|rule| rule.parse().unwrap()).into()));
         let list = |rule: &str| vec![rule.parse().unwrap()];
-        let (deny, unless) = (list("93.0.0.0/8"), list("93.4.5.6"));
+        let deny = list("93.0.0.0/8");
+        let unless = list("93.4.5.6");
         let except = Some(Policy::Except { only: None, deny, unless });
         let lists = json!({ "denyOut": ["93.0.0.0/8", "::/0"], "allowOut": ["93.4.5.6"] });
         for (network, asked, offered, expected) in [

@@ -133,7 +133,7 @@ impl Pagemap {
             arguments.vec = regions.as_mut_ptr().expose_provenance() as u64;
             // SAFETY: the kernel writes to `arguments`, and to at most `vec_len` regions.
             let count =
-                unsafe { libc::ioctl(self.0.as_raw_fd(), PAGEMAP_SCAN as _, &raw mut arguments) };
+                unsafe { libc::ioctl(self.0.as_raw_fd(), PAGEMAP_SCAN.into(), &raw mut arguments) };
             let count = usize::try_from(count).map_err(|_| io::Error::last_os_error())?;
             for region in &regions[..count] {
                 let pages = mapping.page_at(region.start)..mapping.page_at(region.end);

@@ -22,7 +22,6 @@ use crate::restore_mode::RestoreMode;
 const RAM_BYTES: u64 = 64 << 20;
 /// The part of RAM that the tests use: few enough huge pages that their steps meet.
 const USED: u64 = 3 * BATCH_PAGES;
-const DISK: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../target");
 const TMPFS: &str = "/dev/shm";
 
 /// The layers of a snapshot, oldest first.
@@ -211,10 +210,10 @@ fn check_against_a_full_copy(mode: Option<RestoreMode>, folder: &Path, seed: u64
     assert_same_pages(bytes_of(&ram, &(0..USED)), &expected, &context);
 }
 
-fn check_seeds(mode: Option<RestoreMode>, folder: &str) {
+fn check_seeds(mode: Option<RestoreMode>, folder: impl AsRef<Path>) {
     let seeds = if std::env::var_os("RAMET_TEST_LONG").is_some() { 100 } else { 6 };
     for seed in 0..seeds {
-        check_against_a_full_copy(mode, Path::new(folder), seed);
+        check_against_a_full_copy(mode, folder.as_ref(), seed);
     }
 }
 
@@ -235,7 +234,9 @@ fn captures_of_an_ondemand_clone_are_exact_while_the_host_rearranges_pages() {
 
 #[test]
 fn captures_and_rewinds_of_a_mapped_clone_are_exact_while_the_host_rearranges_pages() {
-    check_seeds(Some(RestoreMode::Mmap), DISK);
+    let program = std::env::current_exe().unwrap();
+    let on_disk = program.parent().unwrap();
+    check_seeds(Some(RestoreMode::Mmap), on_disk);
     check_seeds(Some(RestoreMode::Mmap), TMPFS);
 }
 

@@ -126,7 +126,7 @@ impl Userfault {
     fn ioctl<T>(&self, request: u32, argument: &mut T) -> io::Result<()> {
         // SAFETY: each caller above passes the request's own struct. The kernel writes elsewhere
         // only to missing pages of ranges that we registered.
-        check(unsafe { libc::ioctl(self.0.as_raw_fd(), request as _, &raw mut *argument) })?;
+        check(unsafe { libc::ioctl(self.0.as_raw_fd(), request.into(), &raw mut *argument) })?;
         Ok(())
     }
 }
@@ -135,8 +135,9 @@ impl Userfault {
 fn open_through_device(flags: UserfaultfdFlags) -> io::Result<File> {
     let device = File::options().read(true).write(true).open("/dev/userfaultfd")?;
     // SAFETY: this request takes flags by value.
-    let fd =
-        check(unsafe { libc::ioctl(device.as_raw_fd(), USERFAULTFD_IOC_NEW as _, flags.bits()) })?;
+    let fd = check(unsafe {
+        libc::ioctl(device.as_raw_fd(), USERFAULTFD_IOC_NEW.into(), flags.bits())
+    })?;
     // SAFETY: on success it returns a new descriptor.
     Ok(unsafe { File::from_raw_fd(fd) })
 }

@@ -39,6 +39,14 @@ impl Status {
     }
 
     /// `None` if the sandbox has ended.
+    fn of_sandbox(vm: State, record: &Record) -> Option<Self> {
+        // Its client wants it kept when it stops running, and its disk is still there.
+        if vm == State::Stopped && record.spec.pause_on_timeout.is_some() {
+            return Some(Self::Paused);
+        }
+        Self::of(vm, Self::expected_of(record))
+    }
+
     fn of(vm: State, expected: Self) -> Option<Self> {
         match vm {
             State::Running => Some(Self::Running),
@@ -75,7 +83,8 @@ impl Sandboxes {
         let mut all = Vec::new();
         for sandbox in self.all() {
             let mut described = Described::as_last_seen(&sandbox);
-            let status = states.get(&sandbox.vm).and_then(|vm| Status::of(*vm, described.status));
+            let status =
+                states.get(&sandbox.vm).and_then(|vm| Status::of_sandbox(*vm, &described.record));
             if status != Some(described.status) {
                 // The list may be older than the record, so the VM is asked about again.
                 match self.describe(&sandbox) {
@@ -114,7 +123,7 @@ impl Sandboxes {
             Err(error) if error.kind() == ErrorKind::NotFound => None,
             Err(error) => return Err(error.into()),
         };
-        let status = vm.as_ref().and_then(|vm| Status::of(vm.state, expected));
+        let status = vm.as_ref().and_then(|vm| Status::of_sandbox(vm.state, &sandbox.record()));
         let (Some(vm), Some(status)) = (vm, status) else {
             self.remove(sandbox, "its VM is not running")?;
             return Err(Error::no_such_sandbox(&sandbox.id));

@@ -2,18 +2,15 @@
 next, once less than the server's reserve is free."""
 
 import json
-import os
-import subprocess
 
 from e2b import RateLimitException, Sandbox, SandboxQuery, SandboxState
-from support import Case, eventually, sh
+from support import Case, eventually, ramet, sh
 
 LEFT_RUNNING = {"test": "disk"}
 
 
 def inspect(sandbox):
-    command = [os.environ["RAMET"], "inspect", f"e2b-{sandbox.sandbox_id}"]
-    return json.loads(subprocess.check_output(command))
+    return json.loads(ramet("inspect", sandbox))
 
 
 class Overrun(Case):

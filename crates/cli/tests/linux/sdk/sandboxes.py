@@ -8,7 +8,7 @@ from e2b import (
     SandboxQuery,
     SandboxState,
 )
-from support import KEY, Case, eventually, http, rewind, sh
+from support import KEY, Case, eventually, http, ramet, rewind, sh
 
 
 def ids(**filters):
@@ -88,6 +88,17 @@ class Sandboxes(Case):
         paused.pause()
         paused.set_paused_retention(0)
         eventually(lambda: paused.sandbox_id not in ids())
+
+    def test_a_sandbox_has_the_state_of_its_vm_whoever_changed_that(self):
+        sandbox = self.create(lifecycle={"on_timeout": "pause"})
+        for verb, state in [
+            ("hibernate", SandboxState.PAUSED),
+            ("resume", SandboxState.RUNNING),
+            ("stop", SandboxState.PAUSED),
+        ]:
+            ramet(verb, sandbox)
+            self.assertIn(sandbox.sandbox_id, ids(state=[state]))
+            self.assertEqual(sandbox.get_info().state, state)
 
     def test_a_command_lives_through_a_pause_and_into_forks(self):
         parent = self.create(envs={"A": "1"})

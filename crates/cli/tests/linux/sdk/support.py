@@ -1,6 +1,7 @@
 """What the suites share. `serve.rs` starts the server, and runs each of them."""
 
 import os
+import subprocess
 import time
 import unittest
 
@@ -24,6 +25,11 @@ def eventually(happened):
 
 def sh(sandbox, script, **options):
     return sandbox.commands.run(script, **options).stdout.strip()
+
+
+def ramet(verb, sandbox):
+    """Does to its VM what an operator would."""
+    return subprocess.check_output([os.environ["RAMET"], verb, f"e2b-{sandbox.sandbox_id}"])
 
 
 def rewind(sandbox, **body):
