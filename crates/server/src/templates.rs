@@ -41,9 +41,10 @@ impl Templates {
         ramet: &Ramet,
         settings: &Settings,
         folder: RecordFolder<Snapshot>,
+        pins: Pins,
     ) -> Result<Self> {
         let mut templates = Self {
-            pins: Pins::open(ramet)?,
+            pins,
             ramet: ramet.clone(),
             listed: BTreeMap::new(),
             snapshots: Mutex::default(),

@@ -9,16 +9,22 @@ use super::registry::{Sandboxes, log_failure};
 use super::status::Status;
 use super::timeouts::schedule_retry;
 use crate::error::Result;
+use crate::pins::Pins;
 use crate::record::{Keep, Record, manager_name};
 use crate::sandbox::{Locked, Sandbox};
 use crate::settings::Settings;
-use crate::store::Store;
+use crate::store::{Durability, RecordFolder, Store};
 
 impl Sandboxes {
     pub fn open(ramet: Ramet, settings: Settings, store: Store) -> Result<Self> {
-        let mut sandboxes = Self::new(ramet, settings, store)?;
+        // Pins come first: building a template or recovering VMs may remove an outdated template.
+        let pins = Pins::open(&ramet)?;
+        let mut loaded = store.sandboxes.load()?;
+        for record in &mut loaded.records {
+            pin_templates(record, &pins, &store.sandboxes);
+        }
+        let mut sandboxes = Self::new(ramet, settings, store, pins)?;
         sandboxes.recover_vms();
-        let mut loaded = sandboxes.folder.load()?;
         if !loaded.damaged.is_empty() {
             sandboxes.kept_pins = sandboxes.templates.pins.all();
         }
@@ -52,7 +58,7 @@ impl Sandboxes {
     }
 
     fn adopt(&self, sandbox: &Locked) -> Result<()> {
-        self.update_for_this_server(sandbox);
+        self.narrow_network(sandbox);
         let (vm, _) = self.refresh(sandbox)?;
         let outcome = match vm.state {
             State::Running if self.claimed_memory() > self.settings.max_memory => {
@@ -81,28 +87,30 @@ impl Sandboxes {
         Ok(())
     }
 
-    /// Pins its templates, and narrows its network to what this server offers.
-    fn update_for_this_server(&self, sandbox: &Locked) {
-        let stored = sandbox.record();
-        let mut spec = stored.spec.clone();
-        for template in [&mut spec.created_from, &mut spec.template] {
-            // If it is gone, only a rewind needs it, and that will say so.
-            if let Ok(pin) = self.templates.pins.pin(&template.snapshot) {
-                template.snapshot = pin;
-            }
-        }
+    fn narrow_network(&self, sandbox: &Locked) {
+        let held = sandbox.record().spec.policy.clone();
         let offer = self.network_offer();
-        spec.policy = spec.policy.and_then(|held| offer.narrow(held));
-        spec.network.drop_rules_outside(offer);
-
-        let is_changed = spec.policy != stored.spec.policy
-            || spec.created_from != stored.spec.created_from
-            || spec.template != stored.spec.template;
-        let change = |record: &mut Record| record.spec = spec;
-        if is_changed {
-            self.note(sandbox, change);
-        } else {
-            sandbox.edit(change);
+        let narrowed = held.clone().and_then(|held| offer.narrow(held));
+        if narrowed != held {
+            self.note(sandbox, |record| {
+                record.spec.policy = narrowed;
+                record.spec.network.drop_rules_outside(offer);
+            });
         }
+    }
+}
+
+/// Has `record` hold its templates' pins. A version 1 record names the snapshots themselves.
+fn pin_templates(record: &mut Record, pins: &Pins, folder: &RecordFolder<Record>) {
+    let mut is_renamed = false;
+    for template in [&mut record.spec.created_from, &mut record.spec.template] {
+        // If it is gone, only a rewind needs it, and that will say so.
+        if let Ok(pin) = pins.pin(&template.snapshot) {
+            is_renamed |= pin != template.snapshot;
+            template.snapshot = pin;
+        }
+    }
+    if is_renamed && let Err(error) = folder.put(record, Durability::Synced) {
+        tracing::error!(event = "error", sandbox = record.id, %error);
     }
 }

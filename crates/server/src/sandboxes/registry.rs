@@ -12,7 +12,7 @@ use tokio::sync::Semaphore;
 use crate::disk;
 use crate::error::{Error, Result};
 use crate::metrics::Metrics;
-use crate::pins::Pin;
+use crate::pins::{Pin, Pins};
 use crate::record::Record;
 use crate::sandbox::{Locked, Sandbox};
 use crate::secret::Secret;
@@ -66,9 +66,9 @@ impl Entries {
 
 impl Sandboxes {
     /// Holds no sandbox yet.
-    pub(super) fn new(ramet: Ramet, settings: Settings, store: Store) -> Result<Self> {
+    pub(super) fn new(ramet: Ramet, settings: Settings, store: Store, pins: Pins) -> Result<Self> {
         Ok(Self {
-            templates: Templates::open(&ramet, &settings, store.snapshots)?,
+            templates: Templates::open(&ramet, &settings, store.snapshots, pins)?,
             disk_limits: disk::limits(settings.grants.disk, ramet.free_disk_bytes()?),
             key: store.key,
             metrics: Metrics::new(),

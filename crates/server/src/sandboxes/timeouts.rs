@@ -88,9 +88,14 @@ impl Sandboxes {
         }
         let record = sandbox.record();
         if !self.has_current_grants(&record, vm) {
+            // It may not run even to shut down.
             return self.save_and_stop(sandbox, Keep::Everything);
         }
         let keep = record.spec.pause_on_timeout.unwrap_or(Keep::Everything);
+        if vm.waiting.is_some() {
+            // Letting it run would not help while its disk waits.
+            return self.save_and_stop(sandbox, keep);
+        }
         self.save_and_stop(sandbox, keep).or_else(|_| {
             // A guest that did not freeze as it was paused can only do so while it runs.
             self.ramet.resume(&sandbox.vm)?;
