@@ -1,11 +1,26 @@
 //! Keeps sandboxes from filling the host's disk.
 
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
 use ramet_manager::DiskLimits;
 
 use crate::error::{Error, Result};
 use crate::settings::SettingNames;
+use crate::sync::lock;
 
 const LARGEST_DEFAULT_RESERVE: u64 = 4 << 30;
+/// Faster than sandboxes fill a disk.
+const MAX_BYTES_PER_SECOND: u64 = 4 << 30;
+const MAX_SECONDS_UNCHECKED: u64 = 30;
+
+/// Decides whether a sandbox or a snapshot may be made.
+#[derive(Default)]
+pub struct ReserveCheck {
+    /// Asking the emulated host for its free space adds a sixth to a create, so an answer stands
+    /// for as long as it would take to write the room that it showed.
+    has_room_until: Mutex<Option<Instant>>,
+}
 
 /// The limits for new sandboxes: those that the operator `set`, and defaults for the rest.
 ///
@@ -21,19 +36,31 @@ pub fn limits(set: DiskLimits, free: u64) -> DiskLimits {
     }
 }
 
-/// Whether a sandbox or a snapshot may be made.
-pub fn check_reserve(limits: DiskLimits, free: u64, names: &SettingNames) -> Result<()> {
-    let reserve = limits.reserve_bytes.unwrap_or(0);
-    if free < reserve {
-        return Err(Error::limit_reached(format_args!(
-            "the host's disk has {} MiB free, and this server keeps {} MiB in reserve; kill \
-             sandboxes, delete snapshots, or lower {}",
-            free >> 20,
-            reserve >> 20,
-            names.disk_reserve
-        )));
+impl ReserveCheck {
+    pub fn run(
+        &self,
+        limits: DiskLimits,
+        free_bytes: impl FnOnce() -> Result<u64>,
+        names: &SettingNames,
+    ) -> Result<()> {
+        if lock(&self.has_room_until).is_some_and(|until| Instant::now() < until) {
+            return Ok(());
+        }
+        let reserve = limits.reserve_bytes.unwrap_or(0);
+        let free = free_bytes()?;
+        let Some(room) = free.checked_sub(reserve) else {
+            return Err(Error::limit_reached(format_args!(
+                "the host's disk has {} MiB free, and this server keeps {} MiB in reserve; kill \
+                 sandboxes, delete snapshots, or lower {}",
+                free >> 20,
+                reserve >> 20,
+                names.disk_reserve
+            )));
+        };
+        let seconds = (room / MAX_BYTES_PER_SECOND).min(MAX_SECONDS_UNCHECKED);
+        *lock(&self.has_room_until) = Some(Instant::now() + Duration::from_secs(seconds));
+        Ok(())
     }
-    Ok(())
 }
 
 #[cfg(test)]
@@ -46,8 +73,10 @@ mod tests {
             let limits = limits(DiskLimits::default(), free);
             let written = limits.max_written_bytes.unwrap();
             assert!(written > free / 4 && limits.reserve_bytes > Some(0), "{limits:?}");
-            check_reserve(limits, free - written, &SettingNames::default()).unwrap();
-            check_reserve(limits, 1 << 20, &SettingNames::default()).unwrap_err();
+            let check =
+                |free| ReserveCheck::default().run(limits, || Ok(free), &SettingNames::default());
+            check(free - written).unwrap();
+            check(1 << 20).unwrap_err();
         }
     }
 

@@ -9,7 +9,7 @@ use axum::http::StatusCode;
 use ramet_manager::{DiskLimits, ErrorKind, Ramet};
 use tokio::sync::Semaphore;
 
-use crate::disk;
+use crate::disk::{self, ReserveCheck};
 use crate::error::{Error, Result};
 use crate::metrics::Metrics;
 use crate::pins::{Pin, Pins};
@@ -36,6 +36,7 @@ pub struct Sandboxes {
     pub(super) start_slots: Semaphore,
     /// The pins that a record which cannot be read may need.
     pub(super) kept_pins: Vec<Pin>,
+    reserve_check: ReserveCheck,
     /// Memory is claimed only while this is held, so two requests cannot both take the last of it.
     entries: Mutex<Entries>,
     _home_lock: File,
@@ -75,6 +76,7 @@ impl Sandboxes {
             folder: store.sandboxes,
             start_slots: Semaphore::new(MAX_CONCURRENT_STARTS),
             kept_pins: Vec::new(),
+            reserve_check: ReserveCheck::default(),
             entries: Mutex::default(),
             _home_lock: store.lock,
             ramet,
@@ -181,7 +183,8 @@ impl Sandboxes {
     }
 
     pub(super) fn check_disk_reserve(&self) -> Result<()> {
-        disk::check_reserve(self.disk_limits, self.ramet.free_disk_bytes()?, &self.settings.names)
+        let free_bytes = || Ok(self.ramet.free_disk_bytes()?);
+        self.reserve_check.run(self.disk_limits, free_bytes, &self.settings.names)
     }
 
     /// Stores a change to the record, and makes it only if that works.
