@@ -12,6 +12,10 @@ use ramet_manager::{Progress, VmInfo};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 
+use crate::wording;
+
+/// As in Docker, this status is Ramet's own failure, and never a command's.
+pub const FAILURE: u8 = 125;
 /// The exit code that a shell gives for that signal.
 const KILLED_BY_SIGPIPE: u8 = 141;
 
@@ -21,8 +25,8 @@ pub fn report(error: &anyhow::Error) -> u8 {
     if is_from_a_reader_that_has_gone(error) {
         return KILLED_BY_SIGPIPE;
     }
-    note(format_args!("{error:#}"));
-    crate::FAILURE
+    note(wording::describe(error));
+    FAILURE
 }
 
 fn is_from_a_reader_that_has_gone(error: &anyhow::Error) -> bool {
@@ -61,11 +65,14 @@ pub fn table(header: &str, rows: impl IntoIterator<Item = String>) -> Result<()>
 
 /// Prints the names of new VMs, and what they were not granted.
 pub fn started(vms: &[VmInfo]) -> Result<()> {
-    vms.first().into_iter().for_each(warn_of_fallback);
+    if let Some(first) = vms.first() {
+        warn_of_fallback(first);
+    }
     vms.iter().for_each(tell_picked_ports);
     vms.iter().try_for_each(|vm| line(&vm.name))
 }
 
+/// Prints the ports that were asked for as 0.
 pub fn tell_picked_ports(vm: &VmInfo) {
     for (_, port) in
         vm.requested_ports.iter().zip(&vm.ports).filter(|(asked, _)| asked.host.port() == 0)

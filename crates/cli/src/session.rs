@@ -4,8 +4,8 @@ use std::io::{self, IsTerminal, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use anyhow::Result;
-use ramet_manager::{Event, Name, Process, Ramet, Stop, TerminalSize, Throwaway};
+use anyhow::{Result, anyhow};
+use ramet_manager::{Ending, Event, Name, Process, Ramet, Stop, TerminalSize, Throwaway};
 use rustix::termios::{self, LocalModes, OptionalActions, Termios};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGWINCH};
 
@@ -22,28 +22,28 @@ pub fn terminal_size() -> TerminalSize {
 
 /// What must be undone however the session ends.
 #[derive(Default)]
-struct Borrowed {
+struct ToUndo {
     vm: Option<Throwaway>,
     terminal: Option<Termios>,
 }
 
-impl Borrowed {
-    fn give_terminal_back(&mut self) {
+impl ToUndo {
+    fn restore_terminal(&mut self) {
         if let Some(modes) = self.terminal.take() {
             _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &modes);
         }
     }
 
-    /// Returns why the VM had stopped, if it had.
-    fn give_back(&mut self) -> Option<Stop> {
-        self.give_terminal_back();
-        self.vm.take()?.remove().inspect_err(|error| output::note(error)).ok()?
+    /// Returns how the VM ended.
+    fn undo(&mut self) -> Ending {
+        self.restore_terminal();
+        let Some(vm) = self.vm.take() else { return Ending::default() };
+        vm.remove_in_background().inspect_err(|error| output::note(error)).unwrap_or_default()
     }
 }
 
-/// Starts threads, so no VM may be started afterwards.
 pub struct Session {
-    borrowed: Arc<Mutex<Borrowed>>,
+    to_undo: Arc<Mutex<ToUndo>>,
     /// The command in the guest, once it has started.
     pid: Arc<OnceLock<u32>>,
 }
@@ -52,18 +52,19 @@ impl Session {
     /// `resize` is the VM whose command follows the size of our terminal.
     pub fn begin(vm: Option<Throwaway>, resize: Option<(Ramet, Name)>) -> Result<Self> {
         let session = Self {
-            borrowed: Arc::new(Mutex::new(Borrowed { vm, terminal: None })),
+            to_undo: Arc::new(Mutex::new(ToUndo { vm, terminal: None })),
             pid: Arc::default(),
         };
-        let (borrowed, pid) = (session.borrowed.clone(), session.pid.clone());
+        let to_undo = session.to_undo.clone();
+        let pid = session.pid.clone();
         let mut signals =
             signal_hook::iterator::Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGWINCH])?;
         std::thread::spawn(move || {
             for signal in &mut signals {
                 if signal != SIGWINCH {
                     // The lock stays held, so that the main thread does not report the VM's end.
-                    let mut borrowed = borrowed.lock().expect("no holder panics");
-                    borrowed.give_back();
+                    let mut to_undo = to_undo.lock().expect("no holder panics");
+                    to_undo.undo();
                     signal_hook::low_level::exit(128 + signal);
                 } else if let (Some((ramet, vm)), Some(pid)) = (&resize, pid.get()) {
                     // The command may have just ended.
@@ -97,13 +98,21 @@ impl Session {
                 Ok(Event::Stdout(bytes)) => write_through(io::stdout(), &bytes)?,
                 Ok(Event::Stderr(bytes)) => write_through(io::stderr(), &bytes)?,
                 Ok(Event::Ended(exit)) => break exit,
-                Err(error) => return Err(self.end().map_or(error.into(), Into::into)),
+                Err(error) => {
+                    let Ending { stop, log, .. } = self.end();
+                    return Err(with_log(
+                        stop.map_or(error.to_string(), |stop| stop.to_string()),
+                        &log,
+                    ));
+                }
             }
         };
-        self.borrowed.lock().expect("no holder panics").give_terminal_back();
+        self.to_undo.lock().expect("no holder panics").restore_terminal();
         let failure = last();
         self.end();
-        exit.complaint().into_iter().for_each(output::note);
+        if let Some(complaint) = exit.complaint() {
+            output::note(complaint);
+        }
         Ok(failure.filter(|_| exit.code() == 0).unwrap_or(exit.code()))
     }
 
@@ -115,8 +124,10 @@ impl Session {
         while let Ok(count @ 1..) = console.read(&mut buffer) {
             write_through(io::stdout(), &buffer[..count])?;
         }
-        match self.end() {
-            Some(failure @ Stop::Failed(_)) => Err(failure.into()),
+        let Ending { stop, log, .. } = self.end();
+        match stop {
+            Some(Stop::Failed(why)) => Err(with_log(why, &log)),
+            None if !log.is_empty() => Err(with_log("the VM ended", &log)),
             Some(Stop::PowerOff | Stop::Reset) | None => Ok(0),
         }
     }
@@ -127,16 +138,17 @@ impl Session {
             let mut raw = before.clone();
             raw.make_raw();
             if !keep.is_empty() {
-                (raw.local_modes, raw.output_modes) = (raw.local_modes | keep, before.output_modes);
+                raw.local_modes |= keep;
+                raw.output_modes = before.output_modes;
             }
-            self.borrowed.lock().expect("no holder panics").terminal = Some(before);
+            self.to_undo.lock().expect("no holder panics").terminal = Some(before);
             termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw)?;
         }
         Ok(())
     }
 
-    fn end(&self) -> Option<Stop> {
-        self.borrowed.lock().expect("no holder panics").give_back()
+    fn end(&self) -> Ending {
+        self.to_undo.lock().expect("no holder panics").undo()
     }
 }
 
@@ -146,17 +158,9 @@ impl Drop for Session {
     }
 }
 
-/// Input that is already waiting goes at once, so that the guest works on it while threads start.
-pub fn forward_waiting_input(mut to: impl Write) -> io::Result<()> {
-    let mut buffer = [0; 4096];
-    if !io::stdin().is_terminal()
-        && rustix::io::ioctl_fionread(io::stdin()).is_ok_and(|waiting| waiting > 0)
-    {
-        let count = rustix::io::read(io::stdin(), &mut buffer)?;
-        // As below, a guest that has stopped is reported by the reader.
-        _ = to.write_all(&buffer[..count]);
-    }
-    Ok(())
+/// The VM's logs have gone with it, so this is the user's only sight of them.
+fn with_log(failure: impl std::fmt::Display, log: &str) -> anyhow::Error {
+    if log.is_empty() { anyhow!("{failure}") } else { anyhow!("{failure}; its log said:\n{log}") }
 }
 
 /// A guest that stops reading its input has not failed.

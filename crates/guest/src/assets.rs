@@ -20,8 +20,16 @@ pub struct GuestAssets {
 impl GuestAssets {
     /// Downloads them into the folder `cache`, unless they are there already.
     pub fn obtain(cache: &Path, progress: &dyn Fn(&str)) -> Result<Self> {
-        let Cached { folder, digest } = cache::open_or_fill(cache, progress)?;
-        Ok(Self { folder, id: digest + &agent::DIGEST[..DIGEST_LENGTH] })
+        cache::open_or_fill(cache, progress).map(Self::new)
+    }
+
+    /// The ones in the folder `cache`, if they have been downloaded.
+    pub fn cached(cache: &Path) -> Option<Self> {
+        cache::open(cache).map(Self::new)
+    }
+
+    fn new(Cached { folder, digest }: Cached) -> Self {
+        Self { folder, id: digest + &agent::DIGEST[..DIGEST_LENGTH] }
     }
 
     /// A digest of the kernel, its modules, BusyBox and the agent.

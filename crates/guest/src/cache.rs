@@ -32,6 +32,12 @@ pub fn open_or_fill(cache: &Path, progress: &dyn Fn(&str)) -> Result<Cached> {
     Ok(Cached { folder, digest })
 }
 
+/// Finds nothing until the folder has been filled.
+pub fn open(cache: &Path) -> Option<Cached> {
+    let folder = std::path::absolute(cache).ok()?.join(FOLDER);
+    Some(Cached { digest: stored_digest(&folder)?, folder })
+}
+
 fn stored_digest(folder: &Path) -> Option<String> {
     fs::read_to_string(folder.join(DIGEST_FILE)).ok().filter(|digest| digest.len() == DIGEST_LENGTH)
 }

@@ -15,7 +15,7 @@ mod modules;
 mod program;
 mod sources;
 
-pub use assets::{GuestAssets, GuestAssets as Stock};
+pub use assets::GuestAssets;
 pub use disk::{blank_disk, format_disk};
 pub use error::{Error, KernelError, Result};
 pub use initramfs::Initramfs;

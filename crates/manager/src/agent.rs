@@ -1,51 +1,50 @@
-//! The calls that go to the agent of a Linux guest.
+//! The agent of a Linux guest, as the host asks things of it.
 
 use std::os::unix::net::UnixStream;
 
-use ramet_protocol::service::{Exec, Outcome, Service, TerminalSize};
+use ramet_core::{Context, Error, Name, Result};
+use ramet_node::{Endpoint, Host};
+use ramet_protocol::service::{Exec, Outcome, Service};
 use ramet_protocol::wire;
+use serde::Serialize;
 
-use crate::error::Context;
-use crate::host::Target;
-use crate::process::AGENT_PATIENCE;
-use crate::{Error, Name, Process, Ramet, Result};
+use crate::process::{AGENT_TIMEOUT, Process};
 
-impl Ramet {
-    /// Runs a command in a Linux guest.
-    pub fn exec(&self, vm: &Name, command: Exec) -> Result<Process> {
+#[derive(Clone, Copy)]
+pub struct Agent<'a> {
+    pub host: &'a dyn Host,
+    pub vm: &'a Name,
+}
+
+impl Agent<'_> {
+    pub fn exec(self, command: Exec) -> Result<Process> {
         let timeout = command.timeout;
-        Ok(Process::new(self.request(vm, &Service::Exec(Box::new(command)))?, timeout))
+        Ok(Process::new(self.request(&Service::Exec(Box::new(command)))?, timeout))
     }
 
-    /// Sends a signal to a command's process group.
-    pub fn signal(&self, vm: &Name, pid: u32, signal: i32) -> Result<()> {
-        self.ask(vm, &Service::Signal { pid, signal }).map(drop)
-    }
-
-    /// Resizes a command's terminal.
-    pub fn resize(&self, vm: &Name, pid: u32, size: TerminalSize) -> Result<()> {
-        self.ask(vm, &Service::Resize { pid, size }).map(drop)
-    }
-
-    /// A raw stream to the agent that has carried `service`, for callers that bring their own I/O.
-    /// What comes back is the guest's word: bound its size, and the wait for it.
-    pub fn request(&self, vm: &Name, service: &Service) -> Result<UnixStream> {
-        let stream = self.host().connect(vm.clone(), Target::Agent)?;
-        let wait = |patience| stream.set_write_timeout(patience);
-        let sent = wait(Some(AGENT_PATIENCE)).and_then(|()| wire::send(&stream, service));
-        sent.and_then(|()| wait(None)).cannot(format_args!("reach the agent of {vm}"))?;
+    /// Opens a stream, and sends `service` on it.
+    pub fn request(self, service: &Service) -> Result<UnixStream> {
+        let stream = self.host.connect(self.vm, Endpoint::Agent)?;
+        send_request(&stream, service).cannot(format_args!("reach the agent of {}", self.vm))?;
         Ok(stream)
     }
 
     /// For services whose first answer is an [`Outcome`].
-    pub(crate) fn ask(&self, vm: &Name, service: &Service) -> Result<UnixStream> {
-        let stream = self.request(vm, service)?;
-        let wait = |patience| stream.set_read_timeout(patience);
-        let outcome = wait(Some(AGENT_PATIENCE)).and_then(|()| wire::receive::<Outcome>(&stream));
-        let outcome = outcome.and_then(|outcome| wait(None).map(|()| outcome));
-        outcome
-            .cannot(format_args!("hear from the agent of {vm}"))?
-            .map_err(|why| Error::failed(ramet_protocol::printable(&why)))?;
+    pub fn ask(self, service: &Service) -> Result<UnixStream> {
+        let stream = self.request(service)?;
+        let receive = || {
+            stream.set_read_timeout(Some(AGENT_TIMEOUT))?;
+            let outcome = wire::receive::<Outcome>(&stream)?;
+            stream.set_read_timeout(None).map(|()| outcome)
+        };
+        let outcome = receive().cannot(format_args!("hear from the agent of {}", self.vm))?;
+        outcome.map_err(|why| Error::failed(ramet_protocol::printable(&why)))?;
         Ok(stream)
     }
+}
+
+pub fn send_request(stream: &UnixStream, request: &impl Serialize) -> std::io::Result<()> {
+    stream.set_write_timeout(Some(AGENT_TIMEOUT))?;
+    wire::send(stream, request)?;
+    stream.set_write_timeout(None)
 }

@@ -1,12 +1,18 @@
 //! Settings: `RAMET_*` variables first, then `config.toml` in the home folder.
 
+use std::cell::RefCell;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::sync::Arc;
 
+use ramet_cgroup::CpuSet;
+use ramet_core::{Context, Error, ErrorKind, Result, found};
+use ramet_guest::GuestAssets;
+use ramet_spawn::{ForkedSpawner, Spawner};
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Context, found};
-use crate::{CpuSet, Error, Result};
+use crate::progress::Progress;
 
 /// Where VMs run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -70,8 +76,10 @@ pub struct Config {
     pub offline: bool,
     /// The name server for guests. The default is this machine's.
     pub dns: Option<std::net::SocketAddr>,
+    /// Which events VMMs and helpers log, such as `debug` or `ramet_vmm=trace`. The default is `warn`.
+    pub log: Option<String>,
     #[serde(skip)]
-    pub(crate) may_fork: bool,
+    pub(crate) forked_spawner: Option<Arc<Spawner>>,
 }
 
 impl Default for Config {
@@ -89,7 +97,8 @@ impl Default for Config {
             emulated_files: Vec::new(),
             offline: false,
             dns: None,
-            may_fork: false,
+            log: None,
+            forked_spawner: None,
         }
     }
 }
@@ -115,6 +124,10 @@ impl Config {
         let chosen =
             found(std::fs::read_to_string(home.join("host"))).cannot("read the choice of host")?;
         let chosen = chosen.map(|text| text.trim().parse()).transpose()?;
+        let log = variable("RAMET_LOG")?.or(file.log);
+        if let Err(why) = ramet_spawn::log::parse_filter(log.as_deref()) {
+            return Err(Error::invalid(format_args!("RAMET_LOG, or the `log` setting: {why}")));
+        }
         Ok(Self {
             host: variable("RAMET_HOST")?.or(chosen).unwrap_or(file.host),
             binary: variable("RAMET_BINARY")?.unwrap_or(file.binary),
@@ -128,31 +141,68 @@ impl Config {
             dns: variable("RAMET_DNS")?.or(file.dns),
             offline: variable("RAMET_OFFLINE")?.unwrap_or(file.offline),
             emulated_files: Vec::new(),
-            may_fork: false,
+            log,
+            forked_spawner: None,
             home,
         })
     }
 
     /// Makes `host` the default for this home folder.
     pub fn choose_host(&self, host: HostKind) -> Result<()> {
-        crate::local::make_private_folder(&self.home)?;
+        self.make_home()?;
         std::fs::write(self.home.join("host"), format!("{host}\n"))
             .cannot("save the choice of host")
     }
 
-    /// Starts VMMs by forking this process, which saves an `exec`.
-    ///
-    /// # Safety
-    /// The process must have only one thread whenever it starts a VM.
+    /// Starts processes through a spawner that this process has forked, which saves an `exec`. Set
+    /// the home folder and the binary first.
     #[doc(hidden)]
-    #[expect(unsafe_code, reason = "the promise that later forks rely on")]
-    pub unsafe fn allow_fork(&mut self) {
-        self.may_fork = true;
+    pub fn use_spawner(&mut self, forked: ForkedSpawner) {
+        self.forked_spawner = Some(self.new_spawner(Some(forked)));
     }
 
     /// Where the guest kernel is kept.
     pub fn cache_folder(&self) -> PathBuf {
         self.cache.clone().unwrap_or_else(|| self.home.join("cache"))
+    }
+
+    /// Snapshots hold all of a guest's secrets, so the folder is closed to others even if it was there.
+    pub(crate) fn make_home(&self) -> Result<()> {
+        let make = || {
+            std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.home)?;
+            if rustix::fs::stat(&self.home)?.st_mode & 0o077 != 0 {
+                rustix::fs::chmod(&self.home, rustix::fs::Mode::RWXU)?;
+            }
+            std::io::Result::Ok(())
+        };
+        make().cannot(format_args!("use {} as RAMET_HOME", self.home.display()))
+    }
+
+    /// The guest kernel, which is downloaded on first use.
+    pub(crate) fn guest_assets(&self, progress: &Progress) -> Result<GuestAssets> {
+        // Every call into the emulated host comes here, and must not end the step that it is part of.
+        let step = RefCell::new(None);
+        let assets = GuestAssets::obtain(&self.cache_folder(), &|what| {
+            step.take();
+            step.replace(Some(progress.step(what)));
+        });
+        assets.map_err(|error| Error::from_source(ErrorKind::Failed, error))
+    }
+
+    pub(crate) fn node_settings(&self) -> ramet_node::Settings {
+        ramet_node::Settings {
+            cpu_fence: self.cpu_fence.clone(),
+            cgroup: self.cgroup.clone(),
+            arm_at_spawn: self.arm_at_spawn,
+        }
+    }
+
+    pub(crate) fn spawner(&self) -> Arc<Spawner> {
+        self.forked_spawner.clone().unwrap_or_else(|| self.new_spawner(None))
+    }
+
+    fn new_spawner(&self, forked: Option<ForkedSpawner>) -> Arc<Spawner> {
+        Arc::new(Spawner::new(self.binary.clone(), self.home.join("spawner"), forked))
     }
 }
 

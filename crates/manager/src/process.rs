@@ -5,14 +5,12 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
+use ramet_core::{Context, Error, Result};
 use ramet_protocol::service::{Event, Exit};
 use ramet_protocol::wire;
 
-use crate::error::Context;
-use crate::{Error, Result};
-
 /// A hostile or dead agent may never start a command, or never time it out.
-pub(crate) const AGENT_PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const AGENT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Dropping it, and every [`Stdin`] of it, kills the command.
 #[derive(Debug)]
@@ -20,7 +18,7 @@ pub struct Process {
     events: BufReader<UnixStream>,
     pid: Option<u32>,
     /// How much longer we will wait for the guest. Time that the caller takes does not count.
-    patience: Option<Duration>,
+    time_left: Option<Duration>,
 }
 
 /// All that a command did.
@@ -39,8 +37,8 @@ pub struct Stdin(UnixStream);
 impl Process {
     /// `stream` has carried the request.
     pub(crate) fn new(stream: UnixStream, timeout: Option<Duration>) -> Self {
-        let patience = timeout.map(|timeout| timeout.saturating_add(AGENT_PATIENCE));
-        Self { events: BufReader::new(stream), pid: None, patience }
+        let time_left = timeout.map(|timeout| timeout.saturating_add(AGENT_TIMEOUT));
+        Self { events: BufReader::new(stream), pid: None, time_left }
     }
 
     /// The command's input. Write to it from another thread than the one that reads events.
@@ -51,15 +49,12 @@ impl Process {
     /// Waits for what the command does next. [`Event::Ended`] is the last, and for a detached
     /// command [`Event::Started`].
     pub fn next_event(&mut self) -> Result<Event> {
-        let (patience, started) =
-            (self.pid.map_or(Some(AGENT_PATIENCE), |_| self.patience), Instant::now());
-        // A time-out of zero is refused, which is just what running out of patience should be.
-        let event = self
-            .events
-            .get_ref()
-            .set_read_timeout(patience)
-            .and_then(|()| wire::receive(&mut self.events));
-        self.patience = self.patience.map(|left| left.saturating_sub(started.elapsed()));
+        let timeout = if self.pid.is_some() { self.time_left } else { Some(AGENT_TIMEOUT) };
+        let started = Instant::now();
+        // A time-out of zero is refused, which is just what running out of time should be.
+        let timed = self.events.get_ref().set_read_timeout(timeout);
+        let event = timed.and_then(|()| wire::receive(&mut self.events));
+        self.time_left = self.time_left.map(|left| left.saturating_sub(started.elapsed()));
         if let Ok(Event::Started { pid }) = event {
             self.pid = Some(pid);
         }

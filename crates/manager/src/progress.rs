@@ -8,21 +8,26 @@ type Meter = dyn Fn(u64, u64) + Send + Sync;
 
 /// Is told what Ramet is busy with, and `None` when that is over. The default tells nobody.
 #[derive(Clone, Default)]
-pub struct Progress(Option<Arc<Listener>>, Option<Arc<Meter>>);
+pub struct Progress {
+    listener: Option<Arc<Listener>>,
+    meter: Option<Arc<Meter>>,
+}
 
 impl Progress {
     /// Reports to `listener`.
     pub fn new(listener: impl Fn(Option<&str>) + Send + Sync + 'static) -> Self {
-        Self(Some(Arc::new(listener)), None)
+        Self { listener: Some(Arc::new(listener)), meter: None }
     }
 
     /// Also tells `meter` how many bytes a step has moved, and of how many.
     pub fn with_meter(self, meter: impl Fn(u64, u64) + Send + Sync + 'static) -> Self {
-        Self(self.0, Some(Arc::new(meter)))
+        Self { meter: Some(Arc::new(meter)), ..self }
     }
 
     pub(crate) fn advance(&self, done: u64, total: u64) {
-        self.1.iter().for_each(|meter| meter(done, total));
+        if let Some(meter) = &self.meter {
+            meter(done, total);
+        }
     }
 
     /// Reports what is read from `input`.
@@ -41,7 +46,9 @@ impl Progress {
     }
 
     fn tell(&self, what: Option<&str>) {
-        self.0.iter().for_each(|listener| listener(what));
+        if let Some(listener) = &self.listener {
+            listener(what);
+        }
     }
 }
 

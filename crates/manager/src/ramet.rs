@@ -1,24 +1,40 @@
-//! The handle that every call goes through, and the calls about its host.
+//! The handle that every call goes through.
 
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
-use ramet_emulator::Emulator;
-use ramet_protocol::service::{Exec, Service};
+use ramet_core::{Error, ErrorKind, Name, Result};
+use ramet_emulator::{Emulator, Status as EmulatorStatus};
+use ramet_net::Policy;
+use ramet_node::{
+    Check, CloneSource, Clones, Endpoint, FirstRequest, Grants, Host, NewVm, Operation, Removal,
+    RestoreOptions, SnapshotInfo, Started, VmInfo, has_hardware_virtualization,
+};
+use ramet_protocol::service::{Exec, Service, TerminalSize};
+use ramet_protocol::wire;
+use ramet_store::archive::{Export, Import};
+use ramet_store::{BootFiles, GuestKind, IfTaken, sweep};
 
-use crate::host::{Host, Remote};
-use crate::local::Local;
-use crate::{Check, Config, EmulatorStatus, Error, HostKind, Process, Progress, Result};
+use crate::agent::Agent;
+use crate::config::Config;
+use crate::emulator_link::connector::{Connector, emulator_folder};
+use crate::environment::Environment;
+use crate::image::{Catalog, ImageInfo};
+use crate::process::Process;
+use crate::progress::Progress;
+use crate::shape::{Guest, Shape};
+use crate::share::Pushed;
+use crate::throwaway::{Run, Session, Throwaway};
+use crate::{copy, kernel, share, template};
 
 /// One home folder, on one host. It is cheap to clone, and can be shared between threads.
 /// Any number of processes may use the same home folder at once.
 #[derive(Clone, Debug)]
-pub struct Ramet(Arc<Inner>);
-
-#[derive(Debug)]
-struct Inner {
-    config: Config,
-    progress: Progress,
-    host: Host,
+pub struct Ramet {
+    env: Arc<Environment>,
 }
 
 impl Ramet {
@@ -29,66 +45,394 @@ impl Ramet {
 
     /// Like [`Self::open`], for a caller that shows long steps.
     pub fn with_progress(config: Config, progress: Progress) -> Result<Self> {
-        crate::local::make_private_folder(&config.home)?;
-        // Calls that need the binary report it if it is missing.
-        _ = crate::binary::pin(&config.binary);
-        let host = match config.host {
-            HostKind::Native => Host::Native(Box::new(Local::new(config.clone()))),
-            HostKind::Emulated => {
-                Host::Emulated(Box::new(Remote::new(config.clone(), progress.clone())))
-            }
-        };
-        Ok(Self(Arc::new(Inner { config, progress, host })))
+        Ok(Self { env: Arc::new(Environment::new(config, progress)?) })
     }
 
     /// What it was opened with.
     pub fn config(&self) -> &Config {
-        &self.0.config
+        &self.env.config
     }
 
     /// What it was opened with.
     pub fn progress(&self) -> &Progress {
-        &self.0.progress
+        &self.env.progress
     }
 
-    pub(crate) fn host(&self) -> &Host {
-        &self.0.host
+    fn host(&self) -> &dyn Host {
+        self.env.host.as_ref()
     }
 
-    /// Puts right what killed commands left behind, and returns a line for each thing.
+    fn agent<'a>(&'a self, vm: &'a Name) -> Agent<'a> {
+        Agent { host: self.host(), vm }
+    }
+}
+
+/// # Starting VMs
+impl Ramet {
+    /// Boots a new VM. For Linux, this returns once commands can run.
+    pub fn boot(
+        &self,
+        name: &Name,
+        guest: &Guest,
+        shape: &Shape,
+        grants: Grants,
+    ) -> Result<VmInfo> {
+        let env = &self.env;
+        shape.check()?;
+        grants.cpu.policy(shape.vcpus()?)?;
+        let new = match guest {
+            Guest::Bare { kernel, initrd, cmdline } => {
+                let boot = BootFiles {
+                    kernel: kernel::store_kernel(env, kernel)?,
+                    initrd: initrd
+                        .as_ref()
+                        .map(|path| kernel::store_initrd(env, path))
+                        .transpose()?,
+                    cmdline: cmdline.clone(),
+                    stock: false,
+                };
+                let spec = shape.spec(boot, GuestKind::Bare)?;
+                NewVm { name: name.clone(), spec, disk: None, grants }
+            }
+            Guest::Linux { image, kernel } => {
+                let kernel =
+                    kernel.as_ref().map(|path| kernel::store_kernel(env, path)).transpose()?;
+                let catalog = Catalog::of(env);
+                let image = catalog.open(image)?;
+                let new = template::linux_vm(env, name.clone(), &image, shape, kernel)?;
+                catalog.enter(&image)?;
+                NewVm { grants, ..new }
+            }
+        };
+        let _step = self.progress().step("booting");
+        self.host().boot(new)
+    }
+
+    /// The snapshot that [`Self::run`] takes for `image` in this shape. It is built on first use.
+    pub fn template(&self, image: &str, shape: &Shape) -> Result<Name> {
+        shape.check()?;
+        template::template(&self.env, &Catalog::of(&self.env).open(image)?, shape)
+    }
+
+    /// Gives `start` what [`Self::template`] would return, without first checking a template that
+    /// is likely to be there. The outer error is the image's, and the inner one is from `start`,
+    /// or says that `shape` or `options` will never do.
+    pub fn with_template<T>(
+        &self,
+        image: &str,
+        shape: &Shape,
+        options: &RestoreOptions,
+        start: impl Fn(&Name) -> Result<T>,
+    ) -> Result<Result<T>> {
+        template::with_template(&self.env, image, shape, options, start)
+    }
+
+    /// Starts a throwaway clone, whose command is waiting when the guest first runs. Without `stdin`,
+    /// the command's input is empty. A bare guest has no commands, and ignores both.
+    pub fn run(
+        &self,
+        snapshot: &Name,
+        options: RestoreOptions,
+        command: Exec,
+        stdin: bool,
+    ) -> Result<Run> {
+        let timeout = command.timeout;
+        let mut first = FirstRequest { bytes: Vec::new(), more: stdin };
+        wire::encode(&Service::Exec(Box::new(command)), &mut first.bytes);
+        let Started { info, first_stream, lifeline } = self.host().run(snapshot, options, first)?;
+        let session = match info.image {
+            Some(_) => Session::Process(Process::new(first_stream, timeout)),
+            None => Session::Console(first_stream),
+        };
+        let vm = Throwaway::new(self.env.host.clone(), info.name.clone(), lifeline);
+        Ok(Run { vm, info, session })
+    }
+
+    /// Starts clones that last until they are removed: all of them, or none.
+    pub fn clone_snapshot(
+        &self,
+        snapshot: &Name,
+        clones: Clones,
+        options: RestoreOptions,
+    ) -> Result<Vec<VmInfo>> {
+        self.host().start_clones(CloneSource::Snapshot(snapshot.clone()), clones, options)
+    }
+
+    /// Clones a running VM, which keeps running.
+    pub fn fork(&self, vm: &Name, clones: Clones, options: RestoreOptions) -> Result<Vec<VmInfo>> {
+        self.host().start_clones(CloneSource::Vm(vm.clone()), clones, options)
+    }
+}
+
+/// # Changing a VM's state
+impl Ramet {
+    /// Puts a VM back to a snapshot, with its name and limits and a fresh identity. A live `mmap`
+    /// clone of that very snapshot is rewound, in the same process.
+    pub fn restore(&self, vm: &Name, snapshot: &Name, options: RestoreOptions) -> Result<VmInfo> {
+        self.host().change(vm, Operation::Restore { snapshot: snapshot.clone(), options })
+    }
+
+    /// Stops a VM's vCPUs.
+    pub fn pause(&self, vm: &Name) -> Result<()> {
+        self.host().change(vm, Operation::Pause).map(drop)
+    }
+
+    /// Lets a paused or hibernated VM go on.
+    pub fn resume(&self, vm: &Name) -> Result<VmInfo> {
+        self.host().change(vm, Operation::Resume)
+    }
+
+    /// Saves a VM's memory, and ends its process. If that fails, the VM stays as it was.
+    pub fn hibernate(&self, vm: &Name) -> Result<VmInfo> {
+        let _step = self.progress().step("saving memory");
+        self.host().change(vm, Operation::Hibernate)
+    }
+
+    /// Asks the guest to power off, and kills it after `timeout`. Returns false if it had to.
+    pub fn stop(&self, vm: &Name, timeout: Duration) -> Result<bool> {
+        self.host().stop(vm, timeout)
+    }
+
+    /// Boots a stopped VM from its disk. `grants` replace those that it had.
+    pub fn start(&self, vm: &Name, grants: Grants) -> Result<VmInfo> {
+        let is_stock = self.inspect(vm)?.stock_kernel;
+        let stock = is_stock.then(|| kernel::linux_boot_files(&self.env, None)).transpose()?;
+        let _step = self.progress().step("booting");
+        self.host().change(vm, Operation::Start { stock, grants })
+    }
+
+    /// Replaces all that a hibernated or stopped VM is granted once it runs again.
+    pub fn set_grants(&self, vm: &Name, grants: Grants) -> Result<()> {
+        self.host().change(vm, Operation::SetGrants(grants)).map(drop)
+    }
+
+    /// Replaces what a hibernated or stopped VM may reach once it runs again.
+    pub fn set_network(&self, vm: &Name, policy: Option<Policy>) -> Result<()> {
+        self.host().change(vm, Operation::SetNetwork(policy)).map(drop)
+    }
+
+    /// Removes a VM and its disk. One that is running, paused or unreadable needs `force`.
+    pub fn remove(&self, vm: &Name, force: bool) -> Result<()> {
+        self.host().remove(vm, if force { Removal::Forced } else { Removal::IfIdle })
+    }
+}
+
+/// # Working in a VM
+impl Ramet {
+    /// Runs a command in a Linux guest.
+    pub fn exec(&self, vm: &Name, command: Exec) -> Result<Process> {
+        self.agent(vm).exec(command)
+    }
+
+    /// Sends a signal to a command's process group.
+    pub fn signal(&self, vm: &Name, pid: u32, signal: i32) -> Result<()> {
+        self.agent(vm).ask(&Service::Signal { pid, signal }).map(drop)
+    }
+
+    /// Resizes a command's terminal.
+    pub fn resize(&self, vm: &Name, pid: u32, size: TerminalSize) -> Result<()> {
+        self.agent(vm).ask(&Service::Resize { pid, size }).map(drop)
+    }
+
+    /// A connection to a TCP port on a guest's loopback. It needs no network.
+    pub fn connect(&self, vm: &Name, port: u16) -> Result<UnixStream> {
+        self.agent(vm).ask(&Service::Tcp { port })
+    }
+
+    /// A raw stream to the agent that has carried `service`, for callers that bring their own I/O.
+    /// What comes back is the guest's word: bound its size, and the wait for it.
+    pub fn request(&self, vm: &Name, service: &Service) -> Result<UnixStream> {
+        self.agent(vm).request(service)
+    }
+
+    /// Joins COM1. The guest is slowed to the pace at which the socket is read.
+    pub fn console(&self, vm: &Name) -> Result<UnixStream> {
+        self.host().connect(vm, Endpoint::Console)
+    }
+
+    /// Copies out what COM1 has sent, or the last MiB or two of it, and then the logs of the VM's
+    /// own processes.
+    pub fn logs(&self, vm: &Name, output: &mut dyn Write) -> Result<()> {
+        self.host().logs(vm, output)
+    }
+
+    /// Copies a file or a folder into a guest, placed as `cp -R` would place it. `FOLDER/.` copies
+    /// only the content. Modes and links are kept, and the files belong to root.
+    pub fn copy_in(&self, source: &Path, vm: &Name, destination: &Path) -> Result<()> {
+        copy::path_in(self.agent(vm), source, destination)
+    }
+
+    /// Unpacks a tar stream into a folder of a guest.
+    pub fn copy_tar_in(&self, tar: &mut dyn Read, vm: &Name, folder: &Path) -> Result<()> {
+        copy::tar_in(self.agent(vm), tar, folder)
+    }
+
+    /// The reverse of [`Self::copy_in`]. Whatever the guest sends, nothing is written outside
+    /// `destination`, and no more than the guest could hold.
+    pub fn copy_out(&self, vm: &Name, source: &Path, destination: &Path) -> Result<()> {
+        copy::path_out(self.agent(vm), source, destination)
+    }
+
+    /// Writes a file or a folder of a guest as a tar stream. The guest makes it, so trust it no more
+    /// than the guest.
+    pub fn copy_tar_out(&self, vm: &Name, source: &Path, tar: &mut dyn Write) -> Result<()> {
+        copy::tar_out(self.agent(vm), source, tar)
+    }
+}
+
+/// # Snapshots
+impl Ramet {
+    /// Snapshots a VM, which keeps running. Once this returns, the snapshot lasts through a power cut.
+    pub fn save(&self, vm: &Name, snapshot: &Name, replace: bool) -> Result<SnapshotInfo> {
+        let _step = self.progress().step("saving the snapshot");
+        self.host().save(vm, snapshot, if_taken(replace))
+    }
+
+    /// Checks every page of a snapshot against its checksum.
+    pub fn verify_snapshot(&self, snapshot: &Name) -> Result<()> {
+        let _step = self.progress().step("checking every page");
+        self.host().verify_snapshot(snapshot)
+    }
+
+    /// Its clones and its children are not harmed.
+    pub fn remove_snapshot(&self, snapshot: &Name) -> Result<()> {
+        self.host().remove_snapshot(snapshot)
+    }
+
+    /// Keeps what `snapshot` is now under a hidden name, until that is removed. The same snapshot
+    /// always gets the same name, and takes no more room. `holder` is up to 33 characters long.
+    pub fn pin_snapshot(&self, snapshot: &Name, holder: &Name) -> Result<Name> {
+        self.host().pin_snapshot(snapshot, holder)
+    }
+
+    /// The hidden snapshots that were pinned for `holder`.
+    pub fn pins(&self, holder: &Name) -> Result<Vec<Name>> {
+        self.host().pins(holder)
+    }
+
+    /// Writes a snapshot as one compressed archive, which needs no other.
+    pub fn export(&self, snapshot: &Name, output: &mut dyn Write) -> Result<()> {
+        let _step = self.progress().step("exporting");
+        self.host().export(snapshot, Export::Archive, output)
+    }
+
+    /// Reads an archive, and checks every page of it.
+    pub fn import(
+        &self,
+        snapshot: &Name,
+        replace: bool,
+        input: &mut dyn Read,
+    ) -> Result<SnapshotInfo> {
+        let _step = self.progress().step("importing");
+        self.host().import(snapshot, if_taken(replace), Import::Archive, input)
+    }
+
+    /// Stores a snapshot in a registry. Layers that the repository has already are not sent.
+    pub fn push(&self, snapshot: &Name, reference: &str) -> Result<Pushed> {
+        share::push(&self.env, snapshot, reference)
+    }
+
+    /// Makes a snapshot from one in a registry. Layers that an earlier pull brought are shared, not
+    /// fetched.
+    pub fn pull(&self, reference: &str, snapshot: &Name, replace: bool) -> Result<SnapshotInfo> {
+        share::pull(&self.env, reference, snapshot, if_taken(replace))
+    }
+}
+
+/// # Images
+impl Ramet {
+    /// Fetches what `image` names now, and builds its template in the default shape.
+    pub fn pull_image(&self, image: &str) -> Result<ImageInfo> {
+        Catalog::of(&self.env).info(&template::pull(&self.env, image)?)
+    }
+
+    /// Removes an image with its templates. VMs and snapshots that came from it are not harmed.
+    pub fn remove_image(&self, image: &str) -> Result<()> {
+        Catalog::of(&self.env).remove(image)
+    }
+}
+
+/// # Looking
+///
+/// Lists include what is damaged, and say so.
+impl Ramet {
+    /// All VMs, by name.
+    pub fn list(&self) -> Result<Vec<VmInfo>> {
+        self.host().list()
+    }
+
+    /// One VM.
+    pub fn inspect(&self, vm: &Name) -> Result<VmInfo> {
+        self.host().inspect(vm)
+    }
+
+    /// All snapshots, by name.
+    pub fn snapshots(&self) -> Result<Vec<SnapshotInfo>> {
+        self.host().snapshots()
+    }
+
+    /// One snapshot.
+    pub fn inspect_snapshot(&self, snapshot: &Name) -> Result<SnapshotInfo> {
+        self.host().inspect_snapshot(snapshot)
+    }
+
+    /// All images, by name.
+    pub fn images(&self) -> Result<Vec<ImageInfo>> {
+        Catalog::of(&self.env).list()
+    }
+}
+
+/// # The host
+impl Ramet {
+    /// Puts right what killed commands left behind, frees what nothing needs, and returns a line for
+    /// each thing.
     pub fn gc(&self, dry_run: bool) -> Result<Vec<String>> {
-        self.host().gc(dry_run)
+        let mode = if dry_run { sweep::Mode::DryRun } else { sweep::Mode::Repair };
+        let assets = ramet_guest::GuestAssets::cached(&self.config().cache_folder());
+        self.host().gc(mode, assets.as_ref().map(kernel::initrd_name))
     }
 
     /// What the host can do, and the fix for what it cannot.
     pub fn doctor(&self) -> Result<Vec<Check>> {
-        let tool = |name: &str, program: &str, package: &str| {
-            let found = which::which(program).or_else(|_| which::which(format!("/sbin/{program}")));
-            let fix = |_| format!("{program} is missing; install {package}");
-            Check::new(name, found.map(|path| path.display().to_string()).map_err(fix))
-        };
         let mut checks = self.host().doctor()?;
-        checks.push(tool("disks", "mke2fs", "e2fsprogs"));
-        if !crate::has_hardware_virtualization() {
-            checks.push(tool("emulation", "qemu-system-x86_64", "qemu-system-x86"));
+        checks.push(check_program("disks", "mke2fs", "e2fsprogs"));
+        if !has_hardware_virtualization() {
+            checks.push(check_program("emulation", "qemu-system-x86_64", "qemu-system-x86"));
         }
         Ok(checks)
     }
 
+    /// The room that is left where VMs and snapshots are stored.
+    pub fn free_disk_bytes(&self) -> Result<u64> {
+        self.host().free_disk_bytes()
+    }
+
     /// The emulated host, if it is running.
     pub fn emulator_status(&self) -> Result<Option<EmulatorStatus>> {
-        Emulator::status_in(&Remote::folder(self.config())).map_err(Error::failed)
+        let status = Emulator::status_in(&emulator_folder(self.config()));
+        status.map_err(|error| Error::from_source(ErrorKind::Failed, error))
     }
 
     /// Shuts down the VMs in the emulated host, and then the host. Returns whether it was running.
     pub fn stop_emulator(&self) -> Result<bool> {
-        Emulator::stop_in(&Remote::folder(self.config())).map_err(Error::failed)
+        let stopped = Emulator::stop_in(&emulator_folder(self.config()));
+        stopped.map_err(|error| Error::from_source(ErrorKind::Failed, error))
     }
 
     /// Runs a command in the emulated host itself, where BusyBox and `ramet` are.
     pub fn exec_in_emulator(&self, command: Exec) -> Result<Process> {
-        let (timeout, remote) =
-            (command.timeout, Remote::new(self.config().clone(), self.progress().clone()));
-        Ok(Process::new(remote.connect(&Service::Exec(Box::new(command)))?, timeout))
+        let timeout = command.timeout;
+        let connector = Connector::new(self.config().clone(), self.progress().clone());
+        Ok(Process::new(connector.connect(&Service::Exec(Box::new(command)))?, timeout))
     }
+}
+
+fn if_taken(replace: bool) -> IfTaken {
+    if replace { IfTaken::Replace } else { IfTaken::Refuse }
+}
+
+fn check_program(name: &str, program: &str, package: &str) -> Check {
+    let path = which::which(program).or_else(|_| which::which(format!("/sbin/{program}")));
+    let missing = |_| Error::failed(format_args!("{program} is missing; install {package}"));
+    Check::new(name, path.map(|path| path.display().to_string()).map_err(missing))
 }

@@ -5,150 +5,173 @@
 
 use std::io::{Read, Seek};
 
+use ramet_core::{Context, Error, ErrorKind, Name, Result};
+use ramet_node::{Artifact, Grants, NewVm, Product, RestoreOptions};
 use ramet_protocol::service::Exec;
 use ramet_snapshot::PAGE;
+use ramet_store::{BootFiles, GuestKind, Linux, TemporaryFolders};
 
-use crate::copy::{is_hang_up, pour, tool};
-use crate::error::Context;
-use crate::image::Image;
-use crate::local::{BootFiles, Folder, Linux, NewVm};
-use crate::{Error, ErrorKind, Name, Ramet, RestoreOptions, Result, Shape, Throwaway};
+use crate::agent::Agent;
+use crate::copy::{copy_in_chunks, feed, is_hang_up, tool};
+use crate::environment::Environment;
+use crate::image::{Catalog, Image};
+use crate::kernel::linux_boot_files;
+use crate::shape::Shape;
 
 /// A guest fills whatever RAM it has with cached pages, so this is what bounds an import's memory.
 /// Debian's cloud kernel needs 70 MiB to boot, and gives back half of that.
 const UNPACKER_MEMORY: u64 = 76 << 20;
 
-impl Ramet {
-    /// The snapshot that [`Self::run`] takes for `image` in this shape. It is built on first use.
-    pub fn template(&self, image: &str, shape: &Shape) -> Result<Name> {
-        shape.check()?;
-        self.template_of(&self.image(image)?, shape)
-    }
+/// The template of `image` in this shape. It is built on first use.
+pub fn template(env: &Environment, image: &Image, shape: &Shape) -> Result<Name> {
+    let name = template_name(env, image, shape)?;
+    let product = Product::Template(name.clone());
+    build_once(env, &name, &product, || {
+        let new = linux_vm(env, Name::generate("template"), image, shape, None)?;
+        let _step = env.progress.step("booting the template");
+        env.host.build(new, product.clone(), &mut |vm| {
+            // Every clone then finds the way to its first command in memory. What becomes of this
+            // one does not matter: an image need not have it.
+            let command = Exec { argv: vec!["true".into()], ..Default::default() };
+            Agent { host: env.host.as_ref(), vm }.exec(command)?.output().map(drop)
+        })
+    })?;
+    Catalog::of(env).enter(image)?;
+    Ok(name)
+}
 
-    /// Gives `start` what [`Self::template`] would return, without first checking a template that
-    /// is likely to be there. The outer error is the image's, and the inner one is from `start`,
-    /// or says that `shape` or `options` will never do.
-    pub fn with_template<T>(
-        &self,
-        image: &str,
-        shape: &Shape,
-        options: &RestoreOptions,
-        start: impl Fn(&Name) -> Result<T>,
-    ) -> Result<Result<T>> {
-        if let Err(refusal) = shape.check().and_then(|()| options.check(shape.vcpus()?)) {
-            return Ok(Err(refusal));
+/// See [`Ramet::with_template`](crate::Ramet::with_template).
+pub fn with_template<T>(
+    env: &Environment,
+    image: &str,
+    shape: &Shape,
+    options: &RestoreOptions,
+    start: impl Fn(&Name) -> Result<T>,
+) -> Result<Result<T>> {
+    let check = || {
+        shape.check()?;
+        options.check_mode()?;
+        options.grants.cpu.policy(shape.vcpus()?)
+    };
+    if let Err(refusal) = check() {
+        return Ok(Err(refusal));
+    }
+    let catalog = Catalog::of(env);
+    let image = catalog.open(image)?;
+    if catalog.has(&image)? {
+        let name = template_name(env, &image, shape)?;
+        match start(&name) {
+            // Another caller may have built it since, so asking again would not tell.
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            Err(_) if !env.host.has(Artifact::Product(Product::Template(name)))? => {}
+            started => return Ok(started),
         }
-        let image = self.image(image)?;
-        if self.is_remembered(&image)? {
-            let name = self.template_name(&image, shape)?;
-            match start(&name) {
-                // Another caller may have built it since, so asking again would not tell.
-                Err(error) if error.kind() == ErrorKind::NotFound => {}
-                Err(_) if !self.host().can_restore(name)? => {}
-                started => return Ok(started),
+    }
+    Ok(start(&template(env, &image, shape)?))
+}
+
+/// Fetches what `text` names now, and builds its template in the default shape. If that fails, the
+/// name stands for what it did before. Returns the name.
+pub fn pull(env: &Environment, text: &str) -> Result<String> {
+    let catalog = Catalog::of(env);
+    let image = Image::fetch(env, text)?;
+    let was_known = catalog.info(&image.name).is_ok();
+    if let Err(error) = template(env, &image, &Shape::default()) {
+        _ = catalog.abandon(&image, was_known);
+        return Err(error);
+    }
+    Ok(image.name)
+}
+
+/// A VM that boots `image`, whose disk is unpacked first if need be.
+pub fn linux_vm(
+    env: &Environment,
+    name: Name,
+    image: &Image,
+    shape: &Shape,
+    kernel: Option<Name>,
+) -> Result<NewVm> {
+    let pages = image.disk_pages(shape.disk);
+    let boot = linux_boot_files(env, kernel)?;
+    let disk = image_disk(env, image, pages, &boot)?;
+    let spec = shape.spec(boot, GuestKind::Linux(image.linux(pages)))?;
+    Ok(NewVm { name, spec, disk: Some(disk), grants: Grants::default() })
+}
+
+fn template_name(env: &Environment, image: &Image, shape: &Shape) -> Result<Name> {
+    let assets = env.config.guest_assets(&env.progress)?;
+    let key = (assets.id(), shape.vcpus()?, shape.layout()?, image.disk_pages(shape.disk));
+    Ok(image.template_name(&serde_json::to_string(&key).expect("it is plain data")))
+}
+
+fn image_disk(env: &Environment, image: &Image, pages: u64, boot: &BootFiles) -> Result<Name> {
+    let name = image.disk_name(pages);
+    let product = Product::Disk(name.clone());
+    build_once(env, &name, &product, || {
+        let blank = blank_disk(env, pages)?;
+        let _step = env.progress.step(&format!("unpacking {}", image.name));
+        let linux = Linux { defaults: Default::default(), ..image.linux(pages) };
+        let mut has_booted = false;
+        let unpack_with = |memory, has_booted: &mut bool| {
+            let shape = Shape { memory, ..Default::default() };
+            let spec = shape.spec(boot.clone(), GuestKind::Linux(linux.clone()))?;
+            let disk = Some(blank.clone());
+            let new =
+                NewVm { name: Name::generate("unpack"), spec, disk, grants: Grants::default() };
+            env.host.build(new, product.clone(), &mut |vm| {
+                *has_booted = true;
+                let agent = Agent { host: env.host.as_ref(), vm };
+                image.for_each_layer(env, |layer| apply_layer(agent, layer))
+            })
+        };
+        // A kernel that is not ours, or that is too large for a small VM, gets the default size.
+        if boot.stock {
+            let unpacked = unpack_with(Some(UNPACKER_MEMORY), &mut has_booted);
+            if has_booted {
+                return unpacked;
             }
         }
-        Ok(start(&self.template_of(&image, shape)?))
-    }
+        unpack_with(None, &mut has_booted)
+    })?;
+    // An image that the name stands for already is kept until this one is known to work.
+    Catalog::of(env).enter_if_new(image)?;
+    Ok(name)
+}
 
-    fn template_name(&self, image: &Image, shape: &Shape) -> Result<Name> {
-        let hardware = (shape.vcpus()?, shape.layout()?, image.disk_pages(shape.disk));
-        Ok(image.product((self.stock()?.id(), hardware)))
-    }
+fn blank_disk(env: &Environment, pages: u64) -> Result<Name> {
+    let name = Name::internal("blank", pages.to_string());
+    build_once(env, &name, &Product::Disk(name.clone()), || {
+        let mut stream = env.scratch_file()?;
+        ramet_guest::blank_disk(pages * PAGE, &mut stream)
+            .map_err(|error| Error::from_source(ErrorKind::Failed, error))?;
+        stream.rewind().cannot("read the scratch file")?;
+        env.host.put_disk(&name, pages, &mut stream)
+    })?;
+    Ok(name)
+}
 
-    pub(crate) fn template_of(&self, image: &Image, shape: &Shape) -> Result<Name> {
-        let name = self.template_name(image, shape)?;
-        self.build_once(
-            &name,
-            |name| self.host().can_restore(name),
-            || {
-                let new = self.linux_vm(Name::generate("template"), image, shape, None)?;
-                let _step = self.progress().step("booting the template");
-                let vm = self.boot_throwaway(new)?;
-                // Every clone then finds the way to its first command in memory. What becomes of this
-                // one does not matter: an image need not have it.
-                self.exec(vm.name(), Exec { argv: vec!["true".into()], ..Default::default() })?
-                    .output()?;
-                self.host().save(vm.name().clone(), name.clone(), true).map(drop)
-            },
-        )?;
-        self.remember(image)?;
-        Ok(name)
-    }
-
-    pub(crate) fn image_disk(&self, image: &Image, pages: u64, boot: &BootFiles) -> Result<Name> {
-        let name = image.product(pages);
-        self.build_once(
-            &name,
-            |name| self.host().has_disk(name),
-            || {
-                let (blank, linux) = (self.blank_disk(pages)?, image.linux(pages));
-                let _step = self.progress().step(&format!("unpacking {}", image.name));
-                let linux = Linux { defaults: Default::default(), ..linux };
-                let vm = self.boot_unpacker(&blank, &linux, boot)?;
-                self.for_each_layer(image, |layer| self.apply_layer(vm.name(), layer))?;
-                self.host().seal_disk(vm.name().clone(), name.clone())
-            },
-        )?;
-        // An image that the name stands for already is kept until this one is known to work.
-        self.remember_if_new(image)?;
-        Ok(name)
-    }
-
-    /// A kernel that is not ours, or that is too large for a small VM, gets the default one.
-    fn boot_unpacker(&self, blank: &Name, linux: &Linux, boot: &BootFiles) -> Result<Throwaway> {
-        let with = |memory| {
-            let (name, shape) = (Name::generate("unpack"), Shape { memory, ..Default::default() });
-            let new = Self::linux_vm_on(name, blank.clone(), linux.clone(), &shape, boot.clone());
-            self.boot_throwaway(new?)
-        };
-        if boot.stock { with(Some(UNPACKER_MEMORY)).or_else(|_| with(None)) } else { with(None) }
-    }
-
-    fn blank_disk(&self, pages: u64) -> Result<Name> {
-        let name = Name::internal("blank", pages);
-        self.build_once(
-            &name,
-            |name| self.host().has_disk(name),
-            || {
-                let mut stream = self.scratch()?;
-                ramet_guest::blank_disk(pages * PAGE, &mut stream).map_err(Error::failed)?;
-                stream.rewind().cannot("read the scratch file")?;
-                self.host().put_disk(name.clone(), pages, &mut stream)
-            },
-        )?;
-        Ok(name)
-    }
-
-    fn apply_layer(&self, vm: &Name, layer: &mut dyn Read) -> Result<()> {
-        let applied =
-            self.feed(vm, tool(["apply-layer".as_ref()]), |input| match pour(layer, input) {
-                // If the tool stopped reading because the layer is corrupt, its digest says so best.
-                Err(error) if is_hang_up(&error) => pour(layer, &mut std::io::sink()),
-                other => other,
-            });
-        applied.cannot("unpack a layer of the image")
-    }
-
-    fn boot_throwaway(&self, new: NewVm) -> Result<Throwaway> {
-        let name = new.name.clone();
-        Ok(Throwaway::new(self, name, self.host().boot_throwaway(new)?))
-    }
-
-    /// Callers that come at the same time build it once between them.
-    fn build_once(
-        &self,
-        name: &Name,
-        exists: impl Fn(Name) -> Result<bool>,
-        build: impl FnOnce() -> Result<()>,
-    ) -> Result<()> {
-        if exists(name.clone())? {
-            return Ok(());
+fn apply_layer(agent: Agent, layer: &mut dyn Read) -> Result<()> {
+    let applied = feed(agent, tool(["apply-layer".as_ref()]), |input| {
+        match copy_in_chunks(layer, input) {
+            // If the tool stopped reading because the layer is corrupt, its digest says so best.
+            Err(error) if is_hang_up(&error) => copy_in_chunks(layer, &mut std::io::sink()),
+            other => other,
         }
-        let _turn = Folder::claim(self.config().home.join("tmp").join(name.as_str()))
-            .map(crate::local::Staging)
-            .cannot("take a lock")?;
-        crate::local::spawn::forbid_fork();
-        if exists(name.clone())? { Ok(()) } else { build() }
+    });
+    applied.cannot("unpack a layer of the image")
+}
+
+/// Callers that come at the same time build it once between them.
+fn build_once(
+    env: &Environment,
+    name: &Name,
+    product: &Product,
+    build: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let exists = || env.host.has(Artifact::Product(product.clone()));
+    if exists()? {
+        return Ok(());
     }
+    let _turn = TemporaryFolders::new(&env.config.home).take_turn(name)?;
+    if exists()? { Ok(()) } else { build() }
 }

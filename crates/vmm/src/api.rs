@@ -12,11 +12,11 @@ use std::time::Duration;
 use ramet_devices::DiskLimits;
 use ramet_memory::{Layout, RestoreMode};
 use ramet_protocol::control::Wake;
-pub use ramet_protocol::ipc::{self as link, Fd, VERSION};
+use ramet_protocol::ipc::Fd;
 use ramet_snapshot::Sections;
 use serde::{Deserialize, Serialize};
 
-pub use crate::stopwatch::Timings;
+use crate::stopwatch::Timings;
 
 /// Names the contents of a VM at one instant.
 pub type CaptureId = [u8; 16];

@@ -38,7 +38,7 @@ pub fn run(mut config: Config) -> Result<()> {
             "This runs in the emulated host, where everything is many times slower than on hardware.",
         )?;
     }
-    show(&crate::open(config)?)?;
+    show(&super::common::open(config)?)?;
     if switched {
         output::line(
             "This CPU has no hardware virtualization. To go on here: ramet host use emulated",

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use anyhow::Result;
-use ramet_manager::{Config, HostKind};
+use ramet_manager::{HostKind, Ramet};
 
 use super::survey::Format;
 use crate::flags::ExecFlags;
@@ -27,8 +27,7 @@ pub enum Command {
 }
 
 impl Command {
-    pub fn run(self, config: Config) -> Result<u8> {
-        let ramet = crate::open(config)?;
+    pub fn run(self, ramet: &Ramet) -> Result<u8> {
         match self {
             Self::Exec { exec, argv } => {
                 return super::run::attend(

@@ -3,7 +3,8 @@
 use anyhow::Result;
 use ramet_manager::{ImageInfo, Ramet};
 
-use super::{each, survey};
+use super::common::for_each;
+use super::survey;
 use crate::output;
 
 /// `sha256:` and twelve digits.
@@ -29,12 +30,18 @@ impl Command {
     pub fn run(self, ramet: &Ramet) -> Result<u8> {
         match self {
             Self::Rm { images } => {
-                return each(ramet, &images, |ramet, image| ramet.remove_image(image));
+                return for_each(ramet, &images, |ramet, image| ramet.remove_image(image));
             }
             Self::Pull { image } => output::line(ramet.pull_image(&image)?.name),
             Self::Ls(format) => {
                 format.print(&ramet.images()?, "NAME\tDIGEST\tPULLED", |image: &ImageInfo| {
-                    format!("{}\t{:.SHORT_DIGEST$}\t{}", image.name, image.digest, image.pulled)
+                    match &image.damaged {
+                        Some(cause) => format!("{}\t-\tdamaged: {cause}", image.name),
+                        None => format!(
+                            "{}\t{:.SHORT_DIGEST$}\t{}",
+                            image.name, image.digest, image.pulled
+                        ),
+                    }
                 })
             }
         }

@@ -1,6 +1,7 @@
 //! The commands, and the dispatch to them.
 
 mod boot;
+mod common;
 mod copy;
 mod demo;
 mod host;
@@ -13,9 +14,10 @@ mod survey;
 use std::time::Duration;
 
 use anyhow::Result;
-use clap::{CommandFactory, Subcommand};
+use clap::Subcommand;
 use ramet_manager::{Config, Name, Ramet};
 
+use self::common::{for_each, open};
 use crate::flags::{self, CloneFlags, GrantFlags, RestoreFlags};
 use crate::output;
 use crate::session::Session;
@@ -68,7 +70,7 @@ pub enum Command {
     Ls(survey::Format),
     /// Describe a VM, as JSON
     Inspect { vm: Name },
-    /// Print what a VM has sent to COM1, and what its network denied
+    /// Print a VM's console output, what its network denied, and the logs of its own processes
     Logs { vm: Name },
     /// Join stdin and stdout to a VM's COM1
     Console { vm: Name },
@@ -96,11 +98,11 @@ pub enum Command {
     Rm {
         #[command(flatten)]
         vms: Vms,
-        /// Kill those that are running
+        /// Kill those that are running, and remove those that are damaged
         #[arg(short, long)]
         force: bool,
     },
-    /// Put right what killed commands left behind
+    /// Put right what killed commands left behind, and free what nothing needs
     Gc {
         /// Only say what would be done
         #[arg(long)]
@@ -125,75 +127,85 @@ pub struct Vms {
 }
 
 impl Command {
-    /// Returns the exit code.
-    pub fn run(self) -> Result<u8> {
-        let ramet = || crate::open(config()?);
+    /// Returns the exit code. `interface` gives the description of the whole command line.
+    pub fn run(
+        self,
+        config: impl FnOnce() -> Result<Config>,
+        interface: fn() -> clap::Command,
+    ) -> Result<u8> {
         match self {
-            Self::Run(run) => return run.run(&ramet()?),
-            Self::Exec(exec) => return exec.run(&ramet()?),
-            Self::Host(command) => return command.run(config()?),
-            Self::Snapshot(command) => return command.run(&ramet()?),
-            Self::Image(command) => return command.run(&ramet()?),
-            Self::Console { vm } => {
-                return Session::begin(None, None)?.console(ramet()?.console(&vm)?);
-            }
-            Self::Pause(vms) => return each(&ramet()?, &vms.names, Ramet::pause),
-            Self::Resume(vms) => return each(&ramet()?, &vms.names, Ramet::resume),
-            Self::Hibernate(vms) => return each(&ramet()?, &vms.names, Ramet::hibernate),
-            Self::Rm { vms, force } => {
-                return each(&ramet()?, &vms.names, |ramet, vm| ramet.remove(vm, force));
-            }
-            Self::Stop { vms, timeout } => {
-                return each(&ramet()?, &vms.names, |ramet, vm| {
-                    let forced = ramet.stop(vm, timeout).map(|polite| !polite)?;
-                    Ok(forced.then(|| {
-                        output::note(format_args!("{vm} did not power off in time, and was killed"))
-                    }))
-                });
-            }
-            Self::Serve(serve) => serve.run(config()?),
-            Self::Demo => demo::run(config()?),
-            Self::Doctor(format) => survey::doctor(&ramet()?, format),
-            Self::Cp(cp) => cp.run(&ramet()?),
-            Self::Boot(boot) => boot.run(&ramet()?),
-            Self::Clone { snapshot, clones, restore } => output::started(
-                &ramet()?.clone_snapshot(&snapshot, clones.into(), restore.into())?,
-            ),
-            Self::Fork { vm, clones, restore } => {
-                output::started(&ramet()?.fork(&vm, clones.into(), restore.into())?)
-            }
-            Self::Restore { vm, snapshot, restore } => {
-                output::warn_of_fallback(&ramet()?.restore(&vm, &snapshot, restore.into())?);
-                Ok(())
-            }
-            Self::Ls(format) => survey::vms(&ramet()?, format),
-            Self::Inspect { vm } => output::json(&ramet()?.inspect(&vm)?),
-            Self::Logs { vm } => Ok(ramet()?.logs(&vm, &mut std::io::stdout())?),
-            Self::Start { vm, grants } => Ok(ramet()?.start(&vm, grants.into()).map(drop)?),
-            Self::Gc { dry_run } => ramet()?.gc(dry_run)?.iter().try_for_each(output::line),
             Self::Completions { shell } => {
                 let mut script = Vec::new();
-                clap_complete::generate(shell, &mut crate::Cli::command(), "ramet", &mut script);
-                output::line(String::from_utf8(script)?.trim_end())
+                clap_complete::generate(shell, &mut interface(), "ramet", &mut script);
+                output::line(String::from_utf8(script)?.trim_end())?;
             }
-            Self::Manual { folder } => Ok(clap_mangen::generate_to(crate::Cli::command(), folder)?),
+            Self::Manual { folder } => clap_mangen::generate_to(interface(), folder)?,
+            Self::Serve(serve) => serve.run(config()?)?,
+            Self::Demo => demo::run(config()?)?,
+            command => return command.run_on(&open(config()?)?),
+        }
+        Ok(0)
+    }
+
+    fn run_on(self, ramet: &Ramet) -> Result<u8> {
+        match self {
+            Self::Run(run) => return run.run(ramet),
+            Self::Exec(exec) => return exec.run(ramet),
+            Self::Host(command) => return command.run(ramet),
+            Self::Snapshot(command) => return command.run(ramet),
+            Self::Image(command) => return command.run(ramet),
+            Self::Console { vm } => {
+                return Session::begin(None, None)?.console(ramet.console(&vm)?);
+            }
+            Self::Pause(vms) => return for_each(ramet, &vms.names, Ramet::pause),
+            Self::Resume(vms) => {
+                return for_each(ramet, &vms.names, |ramet, vm| {
+                    ramet.resume(vm).map(|vm| output::tell_picked_ports(&vm))
+                });
+            }
+            Self::Hibernate(vms) => return for_each(ramet, &vms.names, Ramet::hibernate),
+            Self::Rm { vms, force } => {
+                return for_each(ramet, &vms.names, |ramet, vm| ramet.remove(vm, force));
+            }
+            Self::Stop { vms, timeout } => {
+                return for_each(ramet, &vms.names, |ramet, vm| {
+                    if !ramet.stop(vm, timeout)? {
+                        output::note(format_args!(
+                            "{vm} did not power off in time, and was killed"
+                        ));
+                    }
+                    Ok(())
+                });
+            }
+            Self::Doctor(format) => survey::doctor(ramet, format),
+            Self::Cp(cp) => cp.run(ramet),
+            Self::Boot(boot) => boot.run(ramet),
+            Self::Clone { snapshot, clones, restore } => {
+                output::started(&ramet.clone_snapshot(&snapshot, clones.into(), restore.into())?)
+            }
+            Self::Fork { vm, clones, restore } => {
+                output::started(&ramet.fork(&vm, clones.into(), restore.into())?)
+            }
+            Self::Restore { vm, snapshot, restore } => {
+                let vm = ramet.restore(&vm, &snapshot, restore.into())?;
+                output::warn_of_fallback(&vm);
+                if vm.restore.as_ref().is_none_or(|restore| !restore.rewound) {
+                    output::tell_picked_ports(&vm);
+                }
+                Ok(())
+            }
+            Self::Ls(format) => survey::vms(ramet, format),
+            Self::Inspect { vm } => output::json(&ramet.inspect(&vm)?),
+            Self::Logs { vm } => Ok(ramet.logs(&vm, &mut std::io::stdout())?),
+            Self::Start { vm, grants } => {
+                output::tell_picked_ports(&ramet.start(&vm, grants.into())?);
+                Ok(())
+            }
+            Self::Gc { dry_run } => ramet.gc(dry_run)?.iter().try_for_each(output::line),
+            Self::Completions { .. } | Self::Manual { .. } | Self::Serve(_) | Self::Demo => {
+                unreachable!("`run` has seen to it")
+            }
         }
         .map(|()| 0)
     }
-}
-
-fn config() -> Result<Config> {
-    let mut config = Config::load()?;
-    config.binary = std::env::current_exe()?;
-    Ok(config)
-}
-
-/// Goes on after a failure, as `rm` does.
-fn each<N, T>(
-    ramet: &Ramet,
-    names: &[N],
-    act: impl Fn(&Ramet, &N) -> ramet_manager::Result<T>,
-) -> Result<u8> {
-    let failures = names.iter().filter_map(|name| act(ramet, name).err());
-    Ok(failures.map(|error| output::report(&error.into())).max().unwrap_or(0))
 }

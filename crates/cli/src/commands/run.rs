@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use anyhow::{Result, bail};
 use ramet_manager::{
-    ErrorKind, Event, Name, Process, Program, Ramet, RestoreOptions, Session as Joined, Shape,
+    ErrorKind, Event, Name, Process, Program, Ramet, RestoreOptions, Session as FirstStream, Shape,
 };
 
 use crate::flags::{ExecFlags, RestoreFlags};
@@ -32,32 +32,31 @@ pub struct Run {
 
 impl Run {
     pub fn run(self, ramet: &Ramet) -> Result<u8> {
-        let (options, has_command) = (RestoreOptions::from(self.restore), !self.argv.is_empty());
+        let options = RestoreOptions::from(self.restore);
+        let has_command = !self.argv.is_empty();
         let command =
             ramet_manager::Exec { program: Program::Entrypoint, ..self.exec.command(self.argv) };
-        let (stdin, timeout) = (self.exec.interactive, command.timeout);
+        let stdin = self.exec.interactive;
+        let timeout = command.timeout;
         // With files to copy in first, the command cannot be the one that waits for the guest.
         let nothing = ramet_manager::Exec {
             argv: vec!["nothing".into()],
             program: Program::Tool,
             ..Default::default()
         };
-        let (first, input) =
-            (if self.copies.any_in() { &nothing } else { &command }, stdin || self.exec.tty);
+        let first = if self.copies.any_in() { &nothing } else { &command };
+        let input = stdin || self.exec.tty;
         let start = |snapshot: &Name, options| ramet.run(snapshot, options, first.clone(), input);
 
         let run = start_from(ramet, &self.source, self.cpus, options, start)?;
 
-        if let Joined::Console(console) = &run.session {
-            crate::session::forward_waiting_input(console)?;
-        }
         output::warn_of_fallback(&run.info);
         output::tell_picked_ports(&run.info);
         let vm = &run.info.name;
         let resize = self.exec.tty.then(|| (ramet.clone(), vm.clone()));
         let session = Session::begin(Some(run.vm), resize)?;
         match run.session {
-            Joined::Process(mut process) => {
+            FirstStream::Process(mut process) => {
                 if self.copies.any_in() {
                     self.copies.copy_in(ramet, vm)?;
                     process = ramet.exec(vm, command)?;
@@ -68,13 +67,13 @@ impl Run {
                 session
                     .command_then(process, stdin, self.exec.tty, || self.copies.copy_out(ramet, vm))
             }
-            Joined::Console(_) if has_command || timeout.is_some() || self.copies.any() => {
+            FirstStream::Console(_) if has_command || timeout.is_some() || self.copies.any() => {
                 bail!(
                     "{} is bare, and runs no commands; leave out the command, copies and --timeout",
                     self.source
                 )
             }
-            Joined::Console(console) => session.console(console),
+            FirstStream::Console(console) => session.console(console),
         }
     }
 }
@@ -101,7 +100,8 @@ fn start_from<T>(
     match ramet.with_template(source, &shape, &options, |template| start(template, options.clone()))
     {
         Err(error) if snapshot.is_some() && source != "builtin" => {
-            bail!("there is no snapshot named {source}, and as an image: {error}")
+            let as_image = crate::wording::describe_library_error(&error);
+            bail!("there is no snapshot named {source}, and as an image: {as_image}")
         }
         started => Ok(started??),
     }
@@ -129,7 +129,9 @@ impl Exec {
         match process.next_event()? {
             Event::Started { pid } => output::line(pid).map(|()| 0),
             Event::Ended(exit) => {
-                exit.complaint().into_iter().for_each(output::note);
+                if let Some(complaint) = exit.complaint() {
+                    output::note(complaint);
+                }
                 Ok(exit.code())
             }
             _ => bail!("the guest's agent did not say that the command had started"),

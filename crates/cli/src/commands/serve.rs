@@ -8,7 +8,7 @@ use ramet_manager::{Config, DiskLimits, Grants, HostKind, Ramet};
 use ramet_server::{JsonLines, ListedTemplate, Server, SettingNames, Settings};
 
 use crate::flags::{self, GrantFlags};
-use crate::output;
+use crate::{log, output};
 
 /// The server's refusals name the flag that would allow the request.
 const FLAG_NAMES: SettingNames = SettingNames {
@@ -95,9 +95,7 @@ impl Serve {
             client_timeout: self.client_timeout,
             names: FLAG_NAMES,
         };
-        let log = tracing_subscriber::fmt().with_writer(std::io::stderr).log_internal_errors(false);
-        log.event_format(JsonLines).init();
-        // Not `crate::open`, whose promise of a single thread a server cannot keep.
+        log::start(JsonLines, config.log.as_deref().or(Some("info")))?;
         let server = Server::start(Ramet::open(config)?, settings)?;
         if !self.quiet {
             let address = reachable(server.address());

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use ramet_manager::{Name, Ramet};
 
-use super::{each, survey};
+use super::common::for_each;
+use super::survey;
 use crate::output;
 
 #[derive(clap::Subcommand)]
@@ -70,8 +71,8 @@ pub enum Command {
 impl Command {
     pub fn run(self, ramet: &Ramet) -> Result<u8> {
         match self {
-            Self::Verify { names } => return each(ramet, &names, Ramet::verify_snapshot),
-            Self::Rm { names } => return each(ramet, &names, Ramet::remove_snapshot),
+            Self::Verify { names } => return for_each(ramet, &names, Ramet::verify_snapshot),
+            Self::Rm { names } => return for_each(ramet, &names, Ramet::remove_snapshot),
             Self::Save { vm, name, replace } => output::line(ramet.save(&vm, &name, replace)?.name),
             Self::Ls(format) => survey::snapshots(ramet, format),
             Self::Inspect { name } => output::json(&ramet.inspect_snapshot(&name)?),

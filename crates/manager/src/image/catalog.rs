@@ -1,149 +1,206 @@
 //! The images that this home has unpacked, by name. With it, a known image needs no registry.
 
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::SystemTime;
 
-use ramet_image::Digest;
+use ramet_core::{Advice, Context, Error, ErrorKind, Name, Result, found};
+use ramet_image::{Digest, Source};
+use ramet_node::timestamp;
 use ramet_protocol::control::Defaults;
+use ramet_store::{TemporaryFolders, names_in};
 use serde::{Deserialize, Serialize};
 
-use super::{Image, family, identify};
-use crate::error::{Context, found};
-use crate::info::timestamp;
-use crate::local::{Staging, names_in};
-use crate::{Error, ErrorKind, Name, Ramet, Result, Shape};
+use super::source::{Image, ImageLayers, identify, product_kind};
+use crate::environment::Environment;
+
+const ENTRY_KIND: &str = "entry";
 
 /// An image that is ready to run.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct ImageInfo {
-    /// Its full reference, or its path.
+    /// Its full reference, or its path. One that is damaged has the name of its file.
     pub name: String,
     /// Changes whenever its contents do.
     pub digest: String,
     /// When it was unpacked.
     pub pulled: String,
+    /// What is wrong with its entry, if that cannot be read.
+    pub damaged: Option<String>,
 }
 
+/// Stored as JSON, so a field that is added needs a default.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Entry {
+struct Entry {
     name: String,
-    pub digest: Digest,
-    pub bytes: u64,
-    pub defaults: Defaults,
+    digest: Digest,
+    bytes: u64,
+    defaults: Defaults,
     pulled: SystemTime,
 }
 
 impl From<Entry> for ImageInfo {
     fn from(entry: Entry) -> Self {
-        Self { name: entry.name, digest: entry.digest.to_string(), pulled: timestamp(entry.pulled) }
+        let digest = entry.digest.to_string();
+        Self { name: entry.name, digest, pulled: timestamp(entry.pulled), damaged: None }
     }
 }
 
-impl Ramet {
-    /// Fetches what `image` names now, and builds its template in the default shape.
-    pub fn pull_image(&self, image: &str) -> Result<ImageInfo> {
-        let image = self.fresh_image(image)?;
-        let known = self.catalog_entry(&image.name)?.is_some();
-        self.template_of(&image, &Shape::default())
-            .inspect_err(|_| _ = self.abandon(&image, known))?;
-        self.catalog_entry(&image.name)?.map(Into::into).ok_or_else(|| missing(&image.name))
+pub struct Catalog<'a> {
+    env: &'a Environment,
+    /// Each host has a store, and so a catalog, of its own.
+    folder: PathBuf,
+}
+
+impl<'a> Catalog<'a> {
+    pub fn of(env: &'a Environment) -> Self {
+        Self { env, folder: env.config.home.join("images").join(env.config.host.to_string()) }
     }
 
-    /// All images, by name.
-    pub fn images(&self) -> Result<Vec<ImageInfo>> {
-        let mut images: Vec<ImageInfo> = self.catalog()?.into_iter().map(Into::into).collect();
+    /// An image that was pulled before is taken as it was then. A local one is looked at afresh.
+    pub fn open(&self, text: &str) -> Result<Image> {
+        if let (name, Some(Source::Registry(reference))) = identify(text)?
+            && let Some(Entry { digest, bytes, defaults, .. }) = self.entry(&name)?
+        {
+            let layers = ImageLayers::Remote(reference.at(digest.clone()));
+            return Ok(Image { name, digest, bytes, defaults, layers });
+        }
+        Image::fetch(self.env, text)
+    }
+
+    pub fn info(&self, name: &str) -> Result<ImageInfo> {
+        self.entry(name)?.map(Into::into).ok_or_else(|| missing(name))
+    }
+
+    pub fn list(&self) -> Result<Vec<ImageInfo>> {
+        let mut images = Vec::new();
+        for file in self.file_names()? {
+            match self.read(&file) {
+                Ok(entry) => images.extend(entry.map(ImageInfo::from)),
+                Err(error) => images.push(ImageInfo {
+                    name: file,
+                    digest: String::new(),
+                    pulled: timestamp(SystemTime::UNIX_EPOCH),
+                    damaged: Some(error.to_string()),
+                }),
+            }
+        }
         images.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(images)
     }
 
-    /// Removes an image with its templates. VMs and snapshots that came from it are not harmed.
-    pub fn remove_image(&self, image: &str) -> Result<()> {
-        let (name, _) = identify(image)?;
-        self.release(&self.catalog_entry(&name)?.ok_or_else(|| missing(&name))?)?;
-        self.forget(&name)
+    /// Whether the image's name stands for these very contents.
+    pub fn has(&self, image: &Image) -> Result<bool> {
+        Ok(self.entry(&image.name)?.is_some_and(|entry| entry.digest == image.digest))
     }
 
-    /// Takes out what a pull that failed had stored. A name that was `known` stands for what it did.
-    fn abandon(&self, image: &Image, known: bool) -> Result<()> {
-        if !known {
-            self.forget(&image.name)?;
-        }
-        let listed = self.catalog()?.iter().any(|entry| entry.digest == image.digest);
-        if listed { Ok(()) } else { self.host().remove_family(family(&image.digest)) }
-    }
-
-    fn forget(&self, name: &str) -> Result<()> {
-        let removed = found(std::fs::remove_file(self.catalog_path(name)));
-        removed.map(drop).cannot(format_args!("remove {name}"))
-    }
-
-    pub(crate) fn is_remembered(&self, image: &Image) -> Result<bool> {
-        Ok(self.catalog_entry(&image.name)?.is_some_and(|entry| entry.digest == image.digest))
-    }
-
-    pub(crate) fn remember_if_new(&self, image: &Image) -> Result<()> {
-        self.catalog_entry(&image.name)?.map_or_else(|| self.remember(image), |_| Ok(()))
+    pub fn enter_if_new(&self, image: &Image) -> Result<()> {
+        if self.entry(&image.name)?.is_some() { Ok(()) } else { self.enter(image) }
     }
 
     /// Enters an image whose disk is stored, and drops what its name stood for before.
-    pub(crate) fn remember(&self, image: &Image) -> Result<()> {
-        let old = self.catalog_entry(&image.name)?;
+    pub fn enter(&self, image: &Image) -> Result<()> {
+        let old = self.entry(&image.name)?;
         if old.as_ref().is_some_and(|old| old.digest == image.digest) {
             return Ok(());
         }
-        let (name, digest, defaults) =
-            (image.name.clone(), image.digest.clone(), image.defaults.clone());
-        let entry = Entry { name, digest, bytes: image.bytes, defaults, pulled: SystemTime::now() };
-        let staging = Staging::new(&self.config().home)?;
+        let entry = Entry {
+            name: image.name.clone(),
+            digest: image.digest.clone(),
+            bytes: image.bytes,
+            defaults: image.defaults.clone(),
+            pulled: SystemTime::now(),
+        };
+        let staging = TemporaryFolders::new(&self.env.config.home).stage()?;
         let write = || {
-            let mut file = staging.0.immutable("entry")?;
+            let mut file = staging.folder.immutable("entry")?;
             file.write_all(&serde_json::to_vec(&entry)?)?;
             file.sync_all()?;
-            std::fs::create_dir_all(self.catalog_folder())?;
-            std::fs::rename(staging.0.path.join("entry"), self.catalog_path(&image.name))
+            std::fs::create_dir_all(&self.folder)?;
+            let target = self.folder.join(file_name(&image.name));
+            std::fs::rename(staging.folder.path.join("entry"), target)
         };
         write().cannot(format_args!("record {}", image.name))?;
-        old.iter().try_for_each(|old| self.release(old))
+        match old {
+            Some(old) => self.release(&old.digest),
+            None => Ok(()),
+        }
     }
 
-    /// Removes the disks and templates of an entry, unless another name has its digest.
-    fn release(&self, entry: &Entry) -> Result<()> {
-        let shared = self
-            .catalog()?
-            .iter()
-            .any(|other| other.digest == entry.digest && other.name != entry.name);
-        if shared { Ok(()) } else { self.host().remove_family(family(&entry.digest)) }
+    /// Removes an image by its name or, if it is damaged, by the name that [`Self::list`] gives it.
+    pub fn remove(&self, text: &str) -> Result<()> {
+        let files = self.file_names()?;
+        if files.iter().any(|file| file == text) {
+            return self.remove_file(text);
+        }
+        let (name, _) = identify(text)?;
+        let mut was_there = false;
+        for file in &files {
+            let entry = self.read(file).unwrap_or(None);
+            if *file == file_name(&name) || entry.as_ref().is_some_and(|entry| entry.name == name) {
+                was_there = true;
+                self.remove_file(file)?;
+                if let Some(entry) = entry {
+                    self.release(&entry.digest)?;
+                }
+            }
+        }
+        if was_there { Ok(()) } else { Err(missing(&name)) }
     }
 
-    pub(super) fn catalog_entry(&self, name: &str) -> Result<Option<Entry>> {
-        read(self.catalog_path(name))
+    /// Takes out what a pull that failed had stored. A name that `was_known` stands for what it did.
+    pub fn abandon(&self, image: &Image, was_known: bool) -> Result<()> {
+        if !was_known {
+            self.remove_file(&file_name(&image.name))?;
+        }
+        self.release(&image.digest)
     }
 
-    fn catalog(&self) -> Result<Vec<Entry>> {
-        let files = names_in(&self.catalog_folder()).cannot("list images")?;
-        files.iter().filter_map(|file| read(self.catalog_folder().join(file)).transpose()).collect()
+    /// Removes the disks and templates of a digest, unless some name stands for it, or may.
+    fn release(&self, digest: &Digest) -> Result<()> {
+        let text = digest.to_string();
+        if self.list()?.iter().any(|image| image.digest == text || image.damaged.is_some()) {
+            return Ok(());
+        }
+        self.env.host.remove_products(&product_kind(digest))
     }
 
-    /// Each host has a store, and so a catalog, of its own.
-    fn catalog_folder(&self) -> PathBuf {
-        self.config().home.join("images").join(self.config().host.to_string())
+    /// An entry that is damaged counts as none, so the image is fetched again and replaces it.
+    fn entry(&self, name: &str) -> Result<Option<Entry>> {
+        let file = file_name(name);
+        match self.read(&file) {
+            Err(error) if error.raw_os_error().is_none() => Ok(None),
+            other => other.cannot(format_args!("read {}", self.folder.join(&file).display())),
+        }
     }
 
-    fn catalog_path(&self, name: &str) -> PathBuf {
-        self.catalog_folder().join(Name::internal("entry", name).as_str())
+    fn read(&self, file: &str) -> io::Result<Option<Entry>> {
+        let Some(bytes) = found(std::fs::read(self.folder.join(file)))? else { return Ok(None) };
+        Ok(Some(serde_json::from_slice(&bytes)?))
+    }
+
+    fn remove_file(&self, file: &str) -> Result<()> {
+        let path = self.folder.join(file);
+        found(std::fs::remove_file(&path))
+            .map(drop)
+            .cannot(format_args!("remove {}", path.display()))
+    }
+
+    fn file_names(&self) -> Result<Vec<String>> {
+        let mut files = names_in(&self.folder).cannot("list images")?;
+        let is_entry = |name: Name| name.internal_kind() == Some(ENTRY_KIND);
+        files.retain(|file| Name::try_from(file.clone()).is_ok_and(is_entry));
+        Ok(files)
     }
 }
 
-fn read(path: PathBuf) -> Result<Option<Entry>> {
-    let read = || -> std::io::Result<_> { Ok(serde_json::from_slice(&std::fs::read(&path)?)?) };
-    found(read()).cannot(format_args!("read {}", path.display()))
+/// Entries that are stored are found by this, so the text that is hashed must stay as it is.
+fn file_name(image: &str) -> String {
+    Name::internal(ENTRY_KIND, format!("\"{image}\"")).to_string()
 }
 
 fn missing(name: &str) -> Error {
-    Error::new(
-        ErrorKind::NotFound,
-        format_args!("there is no image named {name}; `ramet image ls` lists them"),
-    )
+    Error::new(ErrorKind::NotFound, format_args!("there is no image named {name}"))
+        .advise(Advice::ListImages)
 }

@@ -59,7 +59,8 @@ pub fn load(ram: &Ram, boot: Boot) -> Result<u32> {
         let size = initrd.len() as u64;
         let address =
             low_end.checked_sub(size.next_multiple_of(PAGE)).filter(|at| *at >= kernel_end);
-        let address = address.ok_or_else(|| bad("its initrd does not fit; raise --memory"))?;
+        let address =
+            address.ok_or_else(|| bad("its initrd does not fit; give the VM more memory"))?;
         write(ram, address, initrd);
         write(ram, map::MODULE_LIST, [address, size, 0, 0].as_bytes());
     }
@@ -113,7 +114,10 @@ fn load_elf(ram: &Ram, mut file: &File, room: Range<u64>) -> Result<(u32, u64)> 
             }
             end = end.max(start.saturating_add(segment.p_memsz(LE).max(size)));
             if end > room.end {
-                return Err(bad(format!("it needs {} MiB; raise --memory", end.div_ceil(1 << 20))));
+                return Err(bad(format!(
+                    "it needs {} MiB; give the VM more memory",
+                    end.div_ceil(1 << 20)
+                )));
             }
             // In pieces, since a copy of all of it would double the memory that a boot takes.
             file.seek(SeekFrom::Start(offset)).map_err(|_| cut_short())?;

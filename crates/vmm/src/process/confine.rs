@@ -45,11 +45,10 @@ pub fn drop_rights(any: impl AsFd) -> io::Result<bool> {
     drop_rights_and(AccessNet::from_all(ABI::V6), any)
 }
 
-/// Confines the network process, which keeps Internet sockets. `prepare` starts its threads.
-pub fn confine_network<T>(prepare: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+/// Confines a helper that has one thread, and keeps Internet sockets.
+pub fn confine_network() -> io::Result<()> {
     drop_rights_and(AccessNet::BindTcp.into(), io::stdin())?;
-    let prepared = prepare()?;
-    seccomp::filter_process(Role::Network).map(|()| prepared)
+    seccomp::filter_process(Role::Network)
 }
 
 fn drop_rights_and(network: BitFlags<AccessNet>, any: impl AsFd) -> io::Result<bool> {

@@ -5,7 +5,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use ramet_guest::Stock;
+use ramet_guest::GuestAssets;
 
 use super::{Bench, Options};
 use crate::bench::emulated::xtask_inside;
@@ -23,7 +23,7 @@ pub fn run(bench: &Bench, options: &Options) -> Result<()> {
     let same_place = |path: PathBuf| (path.clone(), path);
     files.extend(FIRMWARE.map(|name| same_place(Path::new("/usr/share").join(name))));
     let cache = bench.cache();
-    Stock::obtain(&cache, &|_| ())?;
+    GuestAssets::obtain(&cache, &|_| ())?;
     let cached = bench.shell(&format!("find '{}' -type f", cache.display()))?;
     files.extend(cached.lines().map(|path| same_place(path.into())));
 

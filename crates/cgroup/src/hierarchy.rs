@@ -1,0 +1,181 @@
+//! The cgroup that holds all the VMs of one home folder, and its fence: the CPUs that they may use.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use ramet_core::Id;
+use rustix::fs::Access;
+use serde::{Deserialize, Serialize};
+
+use crate::cpu_set::CpuSet;
+use crate::error::{Error, Result};
+use crate::files::{lists, make_folder, read, write};
+
+const MOUNT: &str = "/sys/fs/cgroup";
+const CONTROLLERS: [&str; 4] = ["cpu", "cpuset", "memory", "pids"];
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Hierarchy {
+    V2 { folder: PathBuf },
+    V1 { cpu: PathBuf, cpuset: Option<PathBuf> },
+}
+
+/// What the VMs in a hierarchy can be given.
+pub(crate) struct Offer {
+    pub controllers: String,
+    /// The CPUs inside the fence, where there is a cpuset controller.
+    pub cpus: Option<CpuSet>,
+}
+
+impl Hierarchy {
+    /// Finds where this user can keep the cgroups of `home`, under `delegated` if that is given.
+    /// Changes nothing. The error says how to get a cgroup.
+    pub fn find(home: &Path, delegated: Option<&Path>) -> Result<Self> {
+        Self::find_under(Path::new(MOUNT), home, delegated)
+    }
+
+    pub(crate) fn find_under(mount: &Path, home: &Path, delegated: Option<&Path>) -> Result<Self> {
+        let name = folder_name(home);
+        let if_writable = |base: &Path| {
+            rustix::fs::access(base, Access::WRITE_OK).is_ok().then(|| base.join(&name))
+        };
+        let v2 = |base: &Path| {
+            let folder = if_writable(base)?;
+            let has_cpu = read(base, "cgroup.controllers").is_ok_and(|list| lists(&list, "cpu"));
+            has_cpu.then_some(Self::V2 { folder })
+        };
+        if let Some(base) = delegated {
+            return v2(base).ok_or_else(|| Error::NotDelegated(base.into()));
+        }
+        let v1 = || {
+            let cpu = if_writable(&mount.join("cpu"))?;
+            Some(Self::V1 { cpu, cpuset: if_writable(&mount.join("cpuset")) })
+        };
+        let user_service = || {
+            let user = rustix::process::getuid().as_raw();
+            v2(&mount.join(format!("user.slice/user-{user}.slice/user@{user}.service")))
+        };
+        v2(mount).or_else(v1).or_else(user_service).ok_or(Error::NoCgroup)
+    }
+
+    /// False where a record that names this hierarchy was copied from another home folder.
+    pub fn belongs_to(&self, home: &Path) -> bool {
+        self.cpu_folder().ends_with(folder_name(home))
+    }
+
+    /// The id of every VM that has a cgroup here.
+    pub fn ids(&self) -> Vec<Id> {
+        let entries = self.folders().flat_map(std::fs::read_dir).flatten().flatten();
+        let names: BTreeSet<_> = entries.map(|entry| entry.file_name()).collect();
+        names.iter().filter_map(|name| Id::parse(name.to_str()?)).collect()
+    }
+
+    /// The kernel refuses while a VM is in it.
+    pub fn remove_if_empty(&self) {
+        for folder in self.folders() {
+            _ = std::fs::remove_dir(folder);
+        }
+    }
+
+    pub fn cpu_folder(&self) -> &Path {
+        match self {
+            Self::V2 { folder } | Self::V1 { cpu: folder, .. } => folder,
+        }
+    }
+
+    /// The CPUs that VMs could be placed on.
+    pub fn available_cpus(&self) -> Result<CpuSet> {
+        let (folder, file) = match self {
+            Self::V2 { folder } => (Some(folder), "cpuset.cpus.effective"),
+            Self::V1 { cpuset, .. } => (cpuset.as_ref(), "cpuset.cpus"),
+        };
+        let cpus = folder.and_then(|folder| read_cpus(folder.parent()?, file));
+        cpus.ok_or(Error::PlacementNeedsCpuset)
+    }
+
+    pub(crate) fn folders(&self) -> impl Iterator<Item = &Path> {
+        let cpuset = match self {
+            Self::V2 { .. } => None,
+            Self::V1 { cpuset, .. } => cpuset.as_deref(),
+        };
+        [self.cpu_folder()].into_iter().chain(cpuset)
+    }
+
+    /// Makes the hierarchy if need be, with its fence.
+    pub(crate) fn prepare(&self, fence: Option<&CpuSet>) -> Result<Offer> {
+        let (controllers, cpuset) = match self {
+            Self::V2 { folder } => {
+                let controllers = enable_controllers(folder)?;
+                let cpuset = lists(&controllers, "cpuset").then_some(folder);
+                (controllers, cpuset)
+            }
+            Self::V1 { cpu, cpuset } => {
+                make_folder(cpu)?;
+                ("cpu".into(), cpuset.as_ref())
+            }
+        };
+        let Some(folder) = cpuset else {
+            return match fence {
+                None => Ok(Offer { controllers, cpus: None }),
+                Some(_) => Err(Error::FenceNeedsCpuset),
+            };
+        };
+        let available = self.available_cpus()?;
+        let fence = fence.unwrap_or(&available).clone();
+        if !fence.is_within(&available) {
+            return Err(Error::FenceOutsideHost { fence, available });
+        }
+        if read_cpus(folder, "cpuset.cpus").as_ref() != Some(&fence) {
+            self.move_fence(folder, &fence)?;
+        }
+        Ok(Offer { controllers, cpus: Some(fence) })
+    }
+
+    /// The kernel would narrow a placement that the new fence cuts, and say nothing.
+    fn move_fence(&self, folder: &Path, fence: &CpuSet) -> Result<()> {
+        if let Self::V1 { .. } = self {
+            make_folder(folder)?;
+            write(folder, "cpuset.mems", read(&folder.join(".."), "cpuset.mems")?)?;
+        }
+        for id in self.ids() {
+            if let Some(placed) = read_cpus(&folder.join(id.to_string()), "cpuset.cpus")
+                && !placed.is_within(fence)
+            {
+                return Err(Error::FenceCutsPlacement { fence: fence.clone(), placed });
+            }
+        }
+        write(folder, "cpuset.cpus", fence)
+    }
+}
+
+fn folder_name(home: &Path) -> String {
+    let hash = blake3::hash(home.as_os_str().as_encoded_bytes());
+    format!("ramet-{}", &hash.to_hex()[..8])
+}
+
+/// Nothing where the file is missing or empty.
+fn read_cpus(folder: &Path, file: &str) -> Option<CpuSet> {
+    let text = read(folder, file).ok()?;
+    text.parse().ok()
+}
+
+/// Returns the controllers that the children of `folder` have.
+fn enable_controllers(folder: &Path) -> Result<String> {
+    if let Ok(enabled) = read(folder, "cgroup.subtree_control")
+        && lists(&enabled, "cpu")
+    {
+        return Ok(enabled);
+    }
+    make_folder(folder)?;
+    for level in [folder.parent().expect("a cgroup that we make has a parent"), folder] {
+        let offered = read(level, "cgroup.controllers")?;
+        let enabled = read(level, "cgroup.subtree_control")?;
+        let is_wanted = |name: &&&str| lists(&offered, name) && !lists(&enabled, name);
+        let wanted: Vec<_> =
+            CONTROLLERS.iter().filter(is_wanted).map(|name| format!("+{name}")).collect();
+        if !wanted.is_empty() {
+            write(level, "cgroup.subtree_control", wanted.join(" "))?;
+        }
+    }
+    read(folder, "cgroup.subtree_control")
+}

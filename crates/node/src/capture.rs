@@ -1,0 +1,192 @@
+//! From a running VM to a snapshot: saving, hibernating, and the first half of a fork.
+//!
+//! The pause covers only the VMM's dump of candidate pages into a scratch file. Flushing the guest's
+//! disk comes before it. Comparing with the parent, hashing and syncing come after, and write files
+//! that no VMM has ever held.
+
+use std::io::{self, BufReader, Seek};
+use std::time::{Duration, SystemTime};
+
+use ramet_core::{Context, Error, Id, Name, Result, failpoint};
+use ramet_memory::{COPY_BUDGET, RestoreMode};
+use ramet_protocol::ipc::Fd;
+use ramet_protocol::service::{Event, Exec, Exit, Service};
+use ramet_protocol::{FLUSH_VERSION, wire};
+use ramet_snapshot::PAGE;
+use ramet_store::{IfTaken, Layers, MANIFEST, Manifest, Pages, Snapshot, Staging};
+use ramet_vmm::api::{self, FLUSH_TIMEOUT, Request};
+use ramet_vmm::stopwatch::micros;
+
+use crate::info::VmInfo;
+use crate::locked::LockedVm;
+use crate::record::Ancestor;
+use crate::state::{Action, Lifetime, State, Transition};
+use crate::vm::Vm;
+use crate::vmm::REQUEST_TIMEOUT;
+
+/// Writing 64 GiB to a slow disk takes minutes.
+const CAPTURE_TIMEOUT: Duration = Duration::from_secs(1800);
+
+/// What a running guest does once it has been captured.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Afterwards {
+    KeepRunning,
+    StayPaused,
+}
+
+/// A whole snapshot, in a folder that nobody else knows of.
+pub struct Captured {
+    pub snapshot: Snapshot,
+    pub staging: Staging,
+}
+
+pub fn save(mut vm: LockedVm, name: &Name, if_taken: IfTaken) -> Result<()> {
+    let snapshots = &vm.node.store.snapshots;
+    vm.permit(Action::Capture)?;
+    snapshots.check_name(name, if_taken)?;
+    flush_guest(&vm)?;
+    let Captured { snapshot, staging } = capture(&vm, COPY_BUDGET, Afterwards::KeepRunning)?;
+    // This builds the flattened file, if there is to be one. The first restore tries again, and
+    // says why if it fails too.
+    if snapshot.manifest.flatten {
+        _ = snapshot.ram_files(RestoreMode::Mmap);
+    }
+    adopt_as_parent(&mut vm, &snapshot)?;
+    snapshots.publish(&staging, name, if_taken)?;
+    if let Some((parent, _)) = &mut vm.record.parent {
+        parent.name = Some(name.clone());
+    }
+    let stored = vm.store_record();
+    failpoint("parent-named");
+    // Dropping `staging` waits for the readers of what was replaced, who may want this lock.
+    drop(vm);
+    stored
+}
+
+pub fn hibernate(mut vm: LockedVm) -> Result<VmInfo> {
+    vm.permit(Action::Capture)?;
+    if vm.record.lifetime == Lifetime::Throwaway {
+        return Err(Error::invalid(
+            "the VM of a `run` ends with that command, and cannot hibernate",
+        ));
+    }
+    flush_guest(&vm)?;
+    vm.record.was_paused = vm.record.state == State::Paused;
+    vm.transition(Transition::BeginHibernating)?;
+    let captured = capture(&vm, copy_budget_for(&vm, 1), Afterwards::StayPaused)?;
+    let pages = &captured.snapshot.manifest.pages;
+    adopt_as_parent(&mut vm, &captured.snapshot)?;
+    vm.folder.link_from(&captured.staging.folder, MANIFEST).cannot("keep the VM's state")?;
+    vm.sync(pages.file_names().chain([MANIFEST.into()]))?;
+    failpoint("memory-saved");
+
+    let written_before = vm.record.hibernated_disk_bytes;
+    let total = written_before + stored_bytes(&vm, &pages.disk)?;
+    vm.record.hibernated_disk_bytes = total.saturating_sub(stored_bytes(&vm, &vm.record.disk)?);
+    if let Err(error) = vm.transition(Transition::Hibernated) {
+        vm.record.hibernated_disk_bytes = written_before;
+        return Err(error);
+    }
+    vm.sync([])?;
+    vm.end_vmm(Transition::Hibernated, None)?;
+    vm.info()
+}
+
+/// How many scattered pages each of `restores` may copy, from a capture that only they will use.
+/// A flattened file is seldom worth writing for them.
+pub fn copy_budget_for(vm: &Vm, restores: usize) -> u64 {
+    COPY_BUDGET.max(vm.record.spec.layout.pages() / 16 / restores as u64)
+}
+
+/// `copy_budget` is how many scattered pages a restore of it may copy.
+pub fn capture(vm: &LockedVm, copy_budget: u64, afterwards: Afterwards) -> Result<Captured> {
+    let store = &vm.node.store;
+    let record = &vm.record;
+    let staging = store.temporary.stage()?;
+    let (parent, mut pages) = match record.parent.clone() {
+        Some((parent, pages)) => (Some(parent), pages),
+        None => (None, Pages { ram: Layers::default(), disk: record.disk.clone() }),
+    };
+    pages.link(&vm.folder, &staging.folder)?;
+
+    let id = Id::random();
+    let scratch = Fd::new(staging.folder.scratch().cannot("make a scratch file")?);
+    let request = Request::Capture(api::Capture {
+        id: id.0,
+        parent: parent.as_ref().map(|parent| parent.id.0),
+        scratch: scratch.clone(),
+        stay_paused: afterwards == Afterwards::StayPaused,
+    });
+    failpoint("capturing");
+    let captured = vm.vmm().ask(&request, CAPTURE_TIMEOUT);
+    let api::Captured { state, pause } = captured.cannot(format_args!("capture {}", vm.name))?;
+    failpoint("captured");
+
+    let mut stream = BufReader::with_capacity(64 << 10, scratch.file());
+    stream.rewind().cannot("read the scratch file")?;
+    let layers = store.layers_in(&staging.folder);
+    let stored_bytes = layers.add_changes(&mut pages, &record.spec, stream)?;
+    failpoint("layers-written");
+
+    let manifest = Manifest {
+        id,
+        created: SystemTime::now(),
+        parent: parent.and_then(|parent| parent.name),
+        spec: record.spec.clone(),
+        platform: record.platform.clone(),
+        pages,
+        stored_bytes,
+        pause_us: micros(pause),
+        flatten: false,
+    };
+    let snapshot = store.complete_snapshot(&staging, manifest, state, copy_budget)?;
+    Ok(Captured { snapshot, staging })
+}
+
+/// From now on the VM's snapshots are differences from this capture of it.
+pub fn adopt_as_parent(vm: &mut LockedVm, captured: &Snapshot) -> Result<()> {
+    let Manifest { id, parent, pages, .. } = &captured.manifest;
+    pages.link(&captured.folder, &vm.folder)?;
+    // Clones will boot from these layers after a power cut.
+    captured.folder.sync_files(pages.disk.file_names()).cannot("sync the disk's layers")?;
+    vm.record.parent = Some((Ancestor { id: *id, name: parent.clone() }, pages.clone()));
+    vm.store_record()?;
+    failpoint("parent-adopted");
+    vm.prune()
+}
+
+fn stored_bytes(vm: &LockedVm, layers: &Layers) -> Result<u64> {
+    Ok(vm.node.store.layers_in(&vm.folder).chain(layers)?.stored_pages() * PAGE)
+}
+
+/// Gets what the guest has written onto its disk, so that a clone that boots cold finds it there.
+fn flush_guest(vm: &Vm) -> Result<()> {
+    let Some(linux) = vm.record.spec.linux() else { return Ok(()) };
+    if linux.protocol >= FLUSH_VERSION {
+        let flushed = vm.vmm().ask(&Request::Flush, FLUSH_TIMEOUT + REQUEST_TIMEOUT);
+        return flushed.cannot(format_args!("capture {}", vm.name));
+    }
+    if vm.record.state != State::Running || !run_sync(vm).unwrap_or(false) {
+        tracing::warn!(
+            "the agent in {} is from an earlier Ramet and cannot flush its disk, so recent writes \
+             are saved in its memory only; stop and start it to get the present agent",
+            vm.name
+        );
+    }
+    Ok(())
+}
+
+/// Runs the image's own `sync`, and returns whether it succeeded.
+fn run_sync(vm: &Vm) -> io::Result<bool> {
+    const MAX_EVENTS: usize = 64;
+    let stream = vm.vmm().dial(&Request::Agent).map_err(io::Error::other)?;
+    stream.set_read_timeout(Some(REQUEST_TIMEOUT))?;
+    let command = Exec { argv: vec!["sync".into()], user: Some("0".into()), ..Default::default() };
+    wire::send(&stream, &Service::Exec(Box::new(command)))?;
+    for _ in 0..MAX_EVENTS {
+        if let Event::Ended(exit) = wire::receive(&stream)? {
+            return Ok(exit == Exit::Code(0));
+        }
+    }
+    Ok(false)
+}

@@ -1,0 +1,112 @@
+//! What this host's KVM offers.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::Path;
+
+use ramet_core::{Advice, Context, Error, Result};
+use ramet_hypervisor::kvm::Kvm;
+use ramet_hypervisor::{Hypervisor, Platform};
+use ramet_snapshot::{Section, Sections};
+use ramet_store::Folder;
+use serde::{Deserialize, Serialize};
+
+const CACHE_FILE: &str = "kvm-facts.cache";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct KvmFacts {
+    pub platform: Platform,
+    pub two_level_paging: bool,
+}
+
+/// Asking KVM takes a millisecond, so the answer is kept until the host reboots or Ramet changes.
+#[derive(Serialize, Deserialize)]
+struct Cached {
+    boot_id: String,
+    ramet_version: String,
+    facts: KvmFacts,
+}
+
+impl Section for Cached {
+    const KIND: &'static str = "facts";
+    const VERSION: u32 = 2;
+}
+
+impl KvmFacts {
+    pub fn query() -> Result<Self> {
+        let two_level_paging = Kvm::host_has_two_level_paging();
+        let platform =
+            Kvm::new(open_kvm()?.into(), two_level_paging).platform().cannot("use KVM")?;
+        Ok(Self { platform, two_level_paging })
+    }
+
+    /// The facts that `home` has cached, or else those that `query` gives.
+    pub(crate) fn cached_in(
+        home: &Path,
+        boot_id: &str,
+        query: impl FnOnce() -> Result<Self>,
+    ) -> Result<Self> {
+        let ramet_version = env!("CARGO_PKG_VERSION");
+        if let Ok(cached) = read_cache(home)
+            && cached.boot_id == boot_id
+            && cached.ramet_version == ramet_version
+        {
+            return Ok(cached.facts);
+        }
+        let cached = Cached {
+            boot_id: boot_id.into(),
+            ramet_version: ramet_version.into(),
+            facts: query()?,
+        };
+        if let Err(error) = write_cache(home, &cached) {
+            tracing::debug!("cannot cache what KVM offers: {error}");
+        }
+        Ok(cached.facts)
+    }
+}
+
+fn read_cache(home: &Path) -> ramet_snapshot::Result<Cached> {
+    Sections::from_bytes(&std::fs::read(home.join(CACHE_FILE))?)?.get()
+}
+
+fn write_cache(home: &Path, cached: &Cached) -> ramet_snapshot::Result<()> {
+    let mut sections = Sections::default();
+    sections.put(cached);
+    let folder = Folder::open(home.into())?;
+    let mut file = folder.scratch()?;
+    file.write_all(&sections.to_bytes()?)?;
+    folder.remove_file(CACHE_FILE)?;
+    Ok(folder.adopt(&file, CACHE_FILE)?)
+}
+
+pub fn open_kvm() -> Result<File> {
+    File::options().read(true).write(true).open("/dev/kvm").map_err(|error| {
+        let failure = Error::failed(format_args!("cannot open /dev/kvm: {error}"));
+        if error.kind() == io::ErrorKind::PermissionDenied {
+            failure.append("; run `sudo usermod -aG kvm $USER` and log in again")
+        } else if has_hardware_virtualization() {
+            failure.append("; load kvm_intel or kvm_amd, or pass the device in")
+        } else {
+            failure
+                .append("; this CPU offers no hardware virtualization")
+                .advise(Advice::UseEmulatedHost)
+        }
+    })
+}
+
+/// Whether the CPU offers VT-x or AMD-V. Without them, KVM runs only small bare guests.
+pub fn has_hardware_virtualization() -> bool {
+    use std::arch::x86_64::__cpuid;
+    const VMX: u32 = 1 << 5;
+    const SVM: u32 = 1 << 2;
+    __cpuid(1).ecx & VMX != 0 || __cpuid(0x8000_0001).ecx & SVM != 0
+}
+
+/// Whether this machine can run the stock kernel.
+pub fn check_linux_guests() -> Result<()> {
+    if !has_hardware_virtualization() {
+        let cause = "this CPU offers no hardware virtualization, which the stock kernel needs";
+        return Err(Error::failed(cause).advise(Advice::UseEmulatedHost));
+    }
+    open_kvm().map(drop)
+}
