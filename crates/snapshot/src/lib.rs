@@ -1,4 +1,4 @@
-//! The stored format. `docs/formats.md` gives the bytes.
+//! The stored format. `docs/internals/formats.md` gives the bytes.
 //!
 //! RAM and disks are both arrays of pages. A [`Layer`] holds some of them, a [`Chain`] stacks
 //! layers into the whole, and a page [`stream`] carries them from one place to another. All other

@@ -1,7 +1,7 @@
 //! The Windows Hypervisor Platform back end, with WHP's local APICs and our IOAPIC.
 //!
-//! It compiles on every host, and only `Whp::system` needs Windows. `docs/windows.md` says what
-//! has run where.
+//! It compiles on every host, and only `Whp::system` needs Windows. `docs/internals/windows.md`
+//! says what has run where.
 #![expect(non_upper_case_globals, reason = "matches on Microsoft's constants")]
 
 mod api;

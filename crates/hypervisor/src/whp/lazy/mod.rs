@@ -1,7 +1,8 @@
 //! When guest memory is registered with the hypervisor: all before the guest runs, or lazily.
 //!
 //! [`plan`] decides which ranges may wait for their first touch, and [`Registry`] carries that out.
-//! It takes a hypervisor that can retry any access, which KVM cannot. `docs/windows.md` has the rules.
+//! It takes a hypervisor that can retry any access, which KVM cannot.
+//! `docs/internals/windows.md` has the rules.
 
 mod options;
 mod plan;
