@@ -6,8 +6,8 @@ use std::path::PathBuf;
 
 use ramet_protocol::VERSION;
 use ramet_protocol::control::{Control, Wake};
+use ramet_protocol::event_loop::{EventLoop, Ready, WatchList};
 use ramet_protocol::mux::{Mux, Notice, Side};
-use ramet_protocol::poll::{Poll, Ready};
 
 use crate::children::Reaper;
 use crate::connections::Connections;
@@ -22,6 +22,7 @@ use crate::workloads::Workloads;
 use crate::{boot, hooks, memory};
 
 pub struct Agent {
+    event_loop: EventLoop,
     port: Port,
     mux: Mux,
     reaper: Reaper,
@@ -46,6 +47,7 @@ impl Agent {
     pub fn boot() -> io::Result<Self> {
         let workloads = Workloads::create(boot::set_up()?)?;
         Ok(Self {
+            event_loop: EventLoop::new().cannot("create the event loop")?,
             mux: Mux::new(Side::Guest),
             reaper: Reaper::new()?,
             identity_files: IdentityFiles::mount()?,
@@ -85,20 +87,17 @@ impl Agent {
         }
     }
 
-    fn wait(&self) -> io::Result<Ready> {
-        let mut poll = Poll::default();
-        self.port.watch(&self.mux, &mut poll);
+    fn wait(&mut self) -> io::Result<Ready> {
+        let mut list = WatchList::default();
+        self.port.watch(&self.mux, &mut list);
         if let Some(flush) = &self.flush {
-            flush.watch(&mut poll);
+            flush.watch(&mut list);
         }
         if self.frozen.is_none() {
-            self.reaper.watch(&mut poll);
-            self.sessions.watch(&self.mux, &mut poll);
+            self.reaper.watch(&mut list);
+            self.sessions.watch(&self.mux, &mut list);
         }
-        match poll.wait() {
-            Err(error) if error.kind() == io::ErrorKind::OutOfMemory => Ok(Ready::default()),
-            other => other.cannot("wait for events"),
-        }
+        self.event_loop.wait(list).cannot("wait for events")
     }
 
     fn handle_control(&mut self, message: Control) -> io::Result<ControlFlow<()>> {

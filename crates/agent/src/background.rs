@@ -3,20 +3,20 @@
 use std::os::fd::OwnedFd;
 use std::time::Instant;
 
-use ramet_protocol::poll::{Interest, Poll, Ready};
+use ramet_protocol::event_loop::{Interest, Ready, Source, WatchList};
 use rustix::buffer::spare_capacity;
 use rustix::io::Errno;
 use rustix::process::Pid;
 
 #[derive(Default)]
 pub struct Background {
-    drains: Vec<OwnedFd>,
+    drains: Vec<Source<OwnedFd>>,
     deadlines: Vec<(Pid, Instant)>,
 }
 
 impl Background {
     /// Drops what comes from `output` until its writers are gone, so they neither block nor die.
-    pub fn drain(&mut self, output: OwnedFd) {
+    pub fn drain(&mut self, output: Source<OwnedFd>) {
         self.drains.push(output);
     }
 
@@ -28,12 +28,12 @@ impl Background {
         self.deadlines.retain(|(other, _)| *other != pid);
     }
 
-    pub fn watch<'a>(&'a self, poll: &mut Poll<'a>) {
+    pub fn watch<'a>(&'a self, list: &mut WatchList<'a>) {
         for output in &self.drains {
-            poll.watch(output, Interest::IN);
+            list.watch(output, Interest::IN);
         }
         for (_, deadline) in &self.deadlines {
-            poll.until(*deadline);
+            list.until(*deadline);
         }
     }
 

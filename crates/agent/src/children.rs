@@ -3,21 +3,22 @@
 use std::io;
 use std::os::fd::OwnedFd;
 
-use ramet_protocol::poll::{Interest, Poll, Ready};
+use ramet_protocol::event_loop::{Interest, Ready, Source, WatchList};
 use ramet_protocol::service::Exit;
 use rustix::process::{Pid, Signal, WaitOptions, WaitStatus};
 
 use crate::support::Context;
 
-pub struct Reaper(OwnedFd);
+pub struct Reaper(Source<OwnedFd>);
 
 impl Reaper {
     pub fn new() -> io::Result<Self> {
-        crate::sys::child_signals().map(Self).cannot("watch for processes that end")
+        let signals = crate::sys::child_signals().cannot("watch for processes that end")?;
+        Ok(Self(Source::new(signals)))
     }
 
-    pub fn watch<'a>(&'a self, poll: &mut Poll<'a>) {
-        poll.watch(&self.0, Interest::IN);
+    pub fn watch<'a>(&'a self, list: &mut WatchList<'a>) {
+        list.watch(&self.0, Interest::IN);
     }
 
     pub fn reap(&self, ready: &Ready, mut process_ended: impl FnMut(Pid, Exit)) {

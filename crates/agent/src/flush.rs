@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io::{self, PipeReader};
 use std::thread::JoinHandle;
 
-use ramet_protocol::poll::{Interest, Poll, Ready};
+use ramet_protocol::event_loop::{Interest, Ready, Source, WatchList};
 
 use crate::support::Context;
 
@@ -17,7 +17,7 @@ const STACK_SIZE: usize = 64 << 10;
 pub struct Flush {
     thread: JoinHandle<io::Result<()>>,
     /// Hangs up when the thread has done its work.
-    done: PipeReader,
+    done: Source<PipeReader>,
 }
 
 impl Flush {
@@ -28,11 +28,11 @@ impl Flush {
             let _held_until_done = held_until_done;
             flush_file_systems()
         });
-        Ok(Self { thread: thread.cannot("start a flush")?, done })
+        Ok(Self { thread: thread.cannot("start a flush")?, done: Source::new(done) })
     }
 
-    pub fn watch<'a>(&'a self, poll: &mut Poll<'a>) {
-        poll.watch(&self.done, Interest::IN);
+    pub fn watch<'a>(&'a self, list: &mut WatchList<'a>) {
+        list.watch(&self.done, Interest::IN);
     }
 
     pub fn is_done(&self, ready: &Ready) -> bool {

@@ -3,10 +3,11 @@
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use ramet_protocol::poll::{Interest, Poll};
 use ramet_protocol::service::{Exec, Exit};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
 use rustix::process::{Pid, PidfdFlags, WaitOptions};
 
 use crate::boot::sorted_entries;
@@ -42,15 +43,10 @@ pub fn run(hook: &Path, launcher: &Launcher) -> io::Result<()> {
 
 fn wait(pid: Pid) -> io::Result<Exit> {
     let process = rustix::process::pidfd_open(pid, PidfdFlags::empty())?;
-    let deadline = Instant::now() + TIMEOUT;
-    while Instant::now() < deadline {
-        let mut poll = Poll::default();
-        poll.watch(&process, Interest::IN);
-        poll.until(deadline);
-        poll.wait()?;
-        if let Some((_, status)) = rustix::process::waitpid(Some(pid), WaitOptions::NOHANG)? {
-            return Ok(children::exit_of(status));
-        }
+    let timeout = Timespec::try_from(TIMEOUT).map_err(io::Error::other)?;
+    retry_on_intr(|| poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&timeout)))?;
+    if let Some((_, status)) = rustix::process::waitpid(Some(pid), WaitOptions::NOHANG)? {
+        return Ok(children::exit_of(status));
     }
     children::kill(pid);
     Ok(Exit::TimedOut)

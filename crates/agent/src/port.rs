@@ -7,8 +7,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use ramet_protocol::PORT_NAME;
+use ramet_protocol::event_loop::{Interest, Ready, Source, WatchList};
 use ramet_protocol::mux::{CHUNK, Mux};
-use ramet_protocol::poll::{Interest, Poll, Ready};
 
 use crate::boot::{PROBE_TIMEOUT, sorted_entries};
 use crate::support::{Context, wait_for};
@@ -16,7 +16,7 @@ use crate::support::{Context, wait_for};
 /// The driver hands over one page at a time.
 const PAGE: usize = 4096;
 
-pub struct Port(File);
+pub struct Port(Source<File>);
 
 impl Port {
     pub fn open() -> io::Result<Self> {
@@ -28,13 +28,15 @@ impl Port {
             let device = Path::new("/dev").join(port.file_name()?);
             File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(device).ok()
         };
-        wait_for(PROBE_TIMEOUT, find).map(Self).cannot(format_args!("open the port {PORT_NAME}"))
+        let port =
+            wait_for(PROBE_TIMEOUT, find).cannot(format_args!("open the port {PORT_NAME}"))?;
+        Ok(Self(Source::new(port)))
     }
 
-    pub fn watch<'a>(&'a self, mux: &Mux, poll: &mut Poll<'a>) {
+    pub fn watch<'a>(&'a self, mux: &Mux, list: &mut WatchList<'a>) {
         let mut interest = Interest::IN;
         interest.set(Interest::OUT, !mux.output().is_empty());
-        poll.watch(&self.0, interest);
+        list.watch(&self.0, interest);
     }
 
     pub fn receive(&mut self, mux: &mut Mux, ready: &Ready) -> io::Result<()> {
@@ -43,8 +45,8 @@ impl Port {
         }
         let mut page = [0; PAGE];
         for _ in 0..2 * CHUNK / PAGE {
-            match self.0.read(&mut page) {
-                // Until the host opens its end, `poll` reports a hang-up at once.
+            match (&*self.0).read(&mut page) {
+                // Until the host opens its end, every wait reports a hang-up at once.
                 Ok(0) => {
                     std::thread::sleep(Duration::from_millis(1));
                     break;
@@ -59,7 +61,7 @@ impl Port {
 
     pub fn send(&mut self, mux: &mut Mux) -> io::Result<()> {
         while !mux.output().is_empty() {
-            match self.0.write(mux.output()) {
+            match (&*self.0).write(mux.output()) {
                 Ok(0) => break,
                 Ok(count) => mux.sent(count),
                 // The driver's buffer is missing only until the OOM killer has done its work.

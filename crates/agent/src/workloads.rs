@@ -8,7 +8,8 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
-use ramet_protocol::poll::{Interest, Poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
 
 use crate::boot::{CGROUPS, Root};
 use crate::support::Context;
@@ -70,18 +71,17 @@ impl Workloads {
     fn await_frozen(&self) -> io::Result<()> {
         let deadline = Instant::now() + FREEZE_TIMEOUT;
         while !self.reports("frozen 1")? {
-            let now = Instant::now();
-            if now >= deadline {
+            if Instant::now() >= deadline {
                 return Err(io::Error::other(format!(
                     "workloads did not freeze in {FREEZE_TIMEOUT:?}: look for a process stuck in the \
                      kernel (state D), and try again"
                 )));
             }
-            let mut poll = Poll::default();
-            poll.watch(&self.events, Interest::PRI);
             // The kernel spaces its notices 10 ms apart, which would lengthen the pause.
-            poll.until(now + Duration::from_millis(1));
-            poll.wait()?;
+            let timeout = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
+            retry_on_intr(|| {
+                poll(&mut [PollFd::new(&self.events, PollFlags::PRI)], Some(&timeout))
+            })?;
         }
         Ok(())
     }

@@ -7,8 +7,8 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use ramet_protocol::control::Control;
+use ramet_protocol::event_loop::{EventLoop, Interest, Source, WatchList};
 use ramet_protocol::mux::{CHUNK, Mux, Notice, Side, StreamId};
-use ramet_protocol::poll::{Interest, Poll};
 use ramet_protocol::service::{Event, Exec, Exit, Service};
 use ramet_protocol::splice::Splice;
 use ramet_protocol::wire;
@@ -19,7 +19,8 @@ pub(crate) const KICK_INTERVAL: Duration = Duration::from_millis(200);
 /// Nothing moves except while one of its methods waits.
 #[derive(Debug)]
 pub struct Channel {
-    socket: UnixStream,
+    event_loop: EventLoop,
+    socket: Source<UnixStream>,
     mux: Mux,
     splices: Vec<(StreamId, Splice)>,
     answers: VecDeque<Control>,
@@ -38,7 +39,8 @@ impl Channel {
     pub(crate) fn new(socket: UnixStream) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         Ok(Self {
-            socket,
+            event_loop: EventLoop::new()?,
+            socket: Source::new(socket),
             mux: Mux::new(Side::Host),
             splices: Vec::new(),
             answers: VecDeque::new(),
@@ -154,26 +156,30 @@ impl Channel {
     }
 
     /// Waits for something to move, until `deadline` at most. Returns whether `also` is readable.
-    pub fn turn(&mut self, also: Option<BorrowedFd>, deadline: Instant) -> io::Result<bool> {
-        let mut poll = Poll::default();
+    pub fn turn(
+        &mut self,
+        also: Option<&Source<BorrowedFd>>,
+        deadline: Instant,
+    ) -> io::Result<bool> {
+        let mut list = WatchList::default();
         let mut interest = Interest::IN;
         interest.set(Interest::OUT, !self.mux.output().is_empty());
-        poll.watch(&self.socket, interest);
-        if let Some(fd) = &also {
-            poll.watch(fd, Interest::IN);
+        list.watch(&self.socket, interest);
+        if let Some(fd) = also {
+            list.watch(fd, Interest::IN);
         }
         for (_, splice) in &self.splices {
-            splice.watch(&self.mux, &mut poll);
+            splice.watch(&self.mux, &mut list);
         }
-        poll.until(deadline);
-        let ready = poll.wait()?;
+        list.until(deadline);
+        let ready = self.event_loop.wait(list)?;
 
         if ready.readable(&self.socket) {
             self.receive()?;
         }
         self.splices.retain_mut(|(_, splice)| splice.pump(&mut self.mux, &ready));
         if !self.mux.output().is_empty() {
-            match self.socket.write(self.mux.output()) {
+            match (&*self.socket).write(self.mux.output()) {
                 Ok(count) => self.mux.sent(count),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                 Err(_) => return Err(ended()),
@@ -184,7 +190,7 @@ impl Channel {
 
     fn receive(&mut self) -> io::Result<()> {
         let mut bytes = [0; CHUNK];
-        match self.socket.read(&mut bytes) {
+        match (&*self.socket).read(&mut bytes) {
             Ok(count @ 1..) => self.mux.feed(&bytes[..count]),
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
             _ => return Err(ended()),

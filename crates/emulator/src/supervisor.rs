@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use ramet_protocol::control::{Control, Identity, Wake};
+use ramet_protocol::event_loop::Source;
 use ramet_protocol::mux::MAX_STREAMS;
 use ramet_protocol::service::{Exec, Exit, Program};
 use ramet_protocol::wire;
@@ -107,13 +108,14 @@ impl Supervisor {
 
     /// Returns when the host should end.
     fn serve(&mut self, listener: &UnixListener) -> io::Result<()> {
+        let callers = Source::new(listener.as_fd());
         let mut last_used = Instant::now();
         let mut last_kick = Instant::now();
         while !self.signalled.load(Ordering::Relaxed) {
             let channel = &mut self.machine.channel;
             let was_in_use = channel.streams() > 0;
             // Past the limit, callers wait in the listener's queue.
-            let accepting = (channel.streams() < MAX_STREAMS).then(|| listener.as_fd());
+            let accepting = (channel.streams() < MAX_STREAMS).then_some(&callers);
             let has_caller = channel.turn(accepting, last_kick + KICK_INTERVAL)?;
             if was_in_use {
                 last_used = Instant::now();

@@ -11,10 +11,10 @@ use ramet_net::ports::{self, Listener};
 use ramet_node::Cleanup;
 use ramet_protocol::framing::Framing;
 use ramet_protocol::ipc::Fd;
-use ramet_protocol::poll::{Interest, Poll};
 use ramet_protocol::service::Service;
 use ramet_spawn::{SingleThreaded, supervise};
 use ramet_vmm::process::confine_network;
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Resource, Rlimit};
 use serde::{Deserialize, Serialize};
 
@@ -99,9 +99,10 @@ impl ramet_spawn::Job for Job {
 
 /// Returns false if the link was closed with nothing on it.
 fn await_first_packet(link: &File) -> io::Result<bool> {
-    let mut poll = Poll::default();
-    poll.watch(link, Interest::IN);
-    Ok(!poll.wait()?.hung_up(link) || rustix::io::ioctl_fionread(link)? > 0)
+    let mut watched = [PollFd::new(link, PollFlags::IN)];
+    rustix::io::retry_on_intr(|| poll(&mut watched, None))?;
+    let is_closed = watched[0].revents().intersects(PollFlags::HUP | PollFlags::ERR);
+    Ok(!is_closed || rustix::io::ioctl_fionread(link)? > 0)
 }
 
 fn run_stack(Stack { config, packets, denial_log, lease: _lease }: Stack) -> io::Result<()> {

@@ -4,15 +4,15 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::net::UnixStream;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ramet_core::{Context, Error, Result, found};
 use ramet_protocol::ipc::{self, Fd};
-use ramet_protocol::poll::{Interest, Poll};
 use ramet_protocol::{printable, wire};
 use ramet_store::Folder;
 use ramet_vmm::api::{Answer, Request};
 use ramet_vmm::machine::Stop;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Flock, FlockType, Pid, PidfdFlags, Signal};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -143,16 +143,9 @@ impl VmmProcess {
     }
 
     pub fn ends_within(&self, timeout: Duration) -> bool {
-        let deadline = Instant::now() + timeout;
-        while Instant::now() < deadline {
-            let mut poll = Poll::default();
-            poll.watch(self.0.file(), Interest::IN);
-            poll.until(deadline);
-            if poll.wait().is_ok_and(|ready| ready.readable(self.0.file())) {
-                return true;
-            }
-        }
-        false
+        let timeout = Timespec::try_from(timeout).ok();
+        let mut process = [PollFd::new(self.0.file(), PollFlags::IN)];
+        rustix::io::retry_on_intr(|| poll(&mut process, timeout.as_ref())) == Ok(1)
     }
 
     fn kill(&self) {

@@ -4,6 +4,8 @@
 //! [`control`] messages of capture and restore. Each stream starts with a [`service`] request.
 
 pub mod control;
+#[cfg(target_os = "linux")]
+pub mod event_loop;
 mod exec;
 pub mod files;
 pub mod framing;
@@ -12,8 +14,6 @@ pub mod ipc;
 pub mod jobs;
 pub mod link;
 pub mod mux;
-#[cfg(target_os = "linux")]
-pub mod poll;
 pub mod service;
 #[cfg(target_os = "linux")]
 pub mod splice;

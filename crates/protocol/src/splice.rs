@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, Shutdown, sockopt};
 
+use crate::event_loop::{Interest, Ready, Source, WatchList};
 use crate::framing::{Decoder, Framing};
 use crate::mux::{Mux, Peer, StreamId};
-use crate::poll::{Interest, Poll, Ready};
 
 #[derive(Debug)]
 pub struct Splice {
-    socket: OwnedFd,
+    socket: Source<OwnedFd>,
     stream: StreamId,
     framing: Framing,
     decoder: Decoder,
@@ -26,7 +26,7 @@ pub struct Splice {
 impl Splice {
     pub fn new(socket: impl Into<OwnedFd>, stream: StreamId) -> Self {
         Self {
-            socket: socket.into(),
+            socket: Source::new(socket.into()),
             stream,
             framing: Framing::Raw,
             decoder: Decoder::Raw,
@@ -44,14 +44,14 @@ impl Splice {
         Ok(Self { framing, decoder, resets_on_close: true, ..Self::new(socket, stream) })
     }
 
-    pub fn watch<'a>(&'a self, mux: &Mux, poll: &mut Poll<'a>) {
+    pub fn watch<'a>(&'a self, mux: &Mux, list: &mut WatchList<'a>) {
         let mut interest = Interest::empty();
         interest.set(Interest::IN, self.reading && self.room(mux) > 0);
         interest.set(Interest::OUT, !mux.inbox(self.stream).is_empty());
         if !self.hung_up {
-            poll.watch(&self.socket, interest);
+            list.watch(&self.socket, interest);
         } else if !interest.is_empty() {
-            poll.until(Instant::now());
+            list.until(Instant::now());
         }
     }
 

@@ -11,7 +11,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use ramet_protocol::poll::{Interest, Poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
 
 use crate::binary;
 use crate::error::Error;
@@ -73,11 +74,10 @@ pub fn serve_delegated<J: Job>(single_threaded: SingleThreaded) -> io::Result<()
     _ = std::fs::remove_file(socket_path(&folder));
     let listener = UnixListener::bind(socket_path(&folder))?;
     order::detach(&single_threaded)?;
+    let timeout = Timespec::try_from(IDLE_TIMEOUT).map_err(io::Error::other)?;
     loop {
-        let mut poll = Poll::default();
-        poll.watch(&listener, Interest::IN);
-        poll.until(Instant::now() + IDLE_TIMEOUT);
-        if poll.wait()?.readable(&listener) {
+        let mut watched = [PollFd::new(&listener, PollFlags::IN)];
+        if retry_on_intr(|| poll(&mut watched, Some(&timeout)))? > 0 {
             let (client, _) = listener.accept()?;
             let own = [folder.as_raw_fd(), listener.as_raw_fd()];
             // A client that goes away has lost only its own order.

@@ -6,8 +6,9 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
+use ramet_protocol::event_loop::{EventLoop, Interest, Source, WatchList};
 use ramet_protocol::ipc;
-use ramet_protocol::poll::{Interest, Poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{PidfdFlags, Signal, WaitId, WaitIdOptions};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -49,14 +50,18 @@ impl Workers<'_> {
 
     /// Waits until `finished` is readable or a worker ends. Returns whether one died.
     fn wait(&self, finished: BorrowedFd) -> io::Result<bool> {
+        let mut event_loop = EventLoop::new()?;
+        let finished = Source::new(finished);
+        let processes: Vec<_> =
+            self.processes.iter().map(|(_, pidfd)| Source::new(pidfd)).collect();
         loop {
-            let mut poll = Poll::default();
-            poll.watch(&finished, Interest::IN);
-            for (_, process) in &self.processes {
-                poll.watch(process, Interest::IN);
+            let mut list = WatchList::default();
+            list.watch(&finished, Interest::IN);
+            for process in &processes {
+                list.watch(process, Interest::IN);
             }
-            let ready = poll.wait()?;
-            if ready.readable(finished) {
+            let ready = event_loop.wait(list)?;
+            if ready.readable(&finished) {
                 return Ok(false);
             }
             if !ready.is_empty() {
@@ -103,8 +108,7 @@ pub fn supervise(
 }
 
 fn is_readable_within(descriptor: BorrowedFd, timeout: Duration) -> io::Result<bool> {
-    let mut poll = Poll::default();
-    poll.watch(&descriptor, Interest::IN);
-    poll.until(Instant::now() + timeout);
-    Ok(poll.wait()?.readable(descriptor))
+    let timeout = Timespec::try_from(timeout).ok();
+    let mut watched = [PollFd::new(&descriptor, PollFlags::IN)];
+    Ok(rustix::io::retry_on_intr(|| poll(&mut watched, timeout.as_ref()))? > 0)
 }

@@ -3,8 +3,8 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Instant;
 
+use ramet_protocol::event_loop::{Interest, Ready, Source, WatchList};
 use ramet_protocol::mux::{CHUNK, Mux, StreamId};
-use ramet_protocol::poll::{Interest, Poll, Ready};
 use ramet_protocol::service::{Event, Exec, Exit, Outcome, TerminalSize};
 use rustix::buffer::spare_capacity;
 use rustix::io::Errno;
@@ -25,7 +25,7 @@ const END_OF_FILE: u8 = 4;
 pub struct Command {
     pid: Pid,
     terminal: bool,
-    input: Option<OwnedFd>,
+    input: Option<Source<OwnedFd>>,
     mid_line: bool,
     outputs: Vec<Output>,
     deadline: Option<Instant>,
@@ -34,7 +34,7 @@ pub struct Command {
 }
 
 struct Output {
-    fd: OwnedFd,
+    fd: Source<OwnedFd>,
     event: fn(Vec<u8>) -> Event,
     /// Once the command has ended, what it left unread. Anything after that is not its own.
     left: Option<usize>,
@@ -45,7 +45,8 @@ impl Command {
         let account = launcher.account(exec)?;
         let (agent_ends, child_ends) = stdio::open(exec, account.uid)
             .map_err(|error| Exit::Refused(format!("cannot set up input and output: {error}")))?;
-        let output = |fd: Option<_>, event| fd.map(|fd| Output { fd, event, left: None });
+        let output =
+            |fd: Option<_>, event| fd.map(|fd| Output { fd: Source::new(fd), event, left: None });
         let outputs = [
             output(agent_ends.output, Event::Stdout as _),
             output(agent_ends.errors, Event::Stderr),
@@ -53,7 +54,7 @@ impl Command {
         Ok(Self {
             pid: launcher.start(exec, &account, child_ends.stdio(launcher.null.as_fd()))?,
             terminal: exec.terminal.is_some(),
-            input: agent_ends.input,
+            input: agent_ends.input.map(Source::new),
             mid_line: false,
             outputs: outputs.into_iter().flatten().collect(),
             deadline: exec.timeout.and_then(|timeout| Instant::now().checked_add(timeout)),
@@ -107,23 +108,23 @@ impl Command {
         }
     }
 
-    pub fn watch<'a>(&'a self, stream: &Stream, mux: &Mux, poll: &mut Poll<'a>) {
-        self.watch_for(!mux.inbox(stream.id).is_empty(), stream.has_room(mux), poll);
+    pub fn watch<'a>(&'a self, stream: &Stream, mux: &Mux, list: &mut WatchList<'a>) {
+        self.watch_for(!mux.inbox(stream.id).is_empty(), stream.has_room(mux), list);
     }
 
-    pub fn watch_for<'a>(&'a self, has_input: bool, has_room: bool, poll: &mut Poll<'a>) {
+    pub fn watch_for<'a>(&'a self, has_input: bool, has_room: bool, list: &mut WatchList<'a>) {
         if has_input && let Some(input) = &self.input {
-            poll.watch(input, Interest::OUT);
+            list.watch(input, Interest::OUT);
         }
         if let Some(deadline) = self.deadline {
-            poll.until(deadline);
+            list.until(deadline);
         }
         match (has_room, &self.exit) {
             (false, _) => {}
-            (true, Some(_)) => poll.until(Instant::now()),
+            (true, Some(_)) => list.until(Instant::now()),
             (true, None) => {
                 let open = self.outputs.iter().filter(|output| output.left.is_none());
-                open.for_each(|output| poll.watch(&output.fd, Interest::IN));
+                open.for_each(|output| list.watch(&output.fd, Interest::IN));
             }
         }
     }

@@ -4,8 +4,8 @@ use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
+use ramet_protocol::event_loop::{Ready, WatchList};
 use ramet_protocol::mux::{Mux, StreamId};
-use ramet_protocol::poll::{Poll, Ready};
 use ramet_protocol::service::Exec;
 use ramet_protocol::splice::Splice;
 use rustix::process::Pid;
@@ -41,9 +41,9 @@ impl Inetd {
         }
     }
 
-    pub fn watch<'a>(&'a self, stream: &Stream, mux: &Mux, poll: &mut Poll<'a>) {
+    pub fn watch<'a>(&'a self, stream: &Stream, mux: &Mux, list: &mut WatchList<'a>) {
         if stream.is_flushed() {
-            self.splice.watch(mux, poll);
+            self.splice.watch(mux, list);
         }
     }
 

@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
+use ramet_protocol::event_loop::{Ready, WatchList};
 use ramet_protocol::jobs::{Fed, Job};
 use ramet_protocol::mux::{Mux, Peer};
-use ramet_protocol::poll::{Poll, Ready};
 use ramet_protocol::service::{Event, Exec, Exit};
 use rustix::process::Pid;
 
@@ -91,17 +91,17 @@ impl Jobs {
         self.0.iter_mut().for_each(|job| job.command.process_ended(pid, exit));
     }
 
-    pub fn watch<'a>(&'a self, mux: &Mux, poll: &mut Poll<'a>) {
+    pub fn watch<'a>(&'a self, mux: &Mux, list: &mut WatchList<'a>) {
         for job in &self.0 {
-            job.followers.iter().for_each(|stream| stream.watch(mux, poll));
+            job.followers.iter().for_each(|stream| stream.watch(mux, list));
             let feeder = job.feeders.front().map(|feeder| feeder.stream.id);
             let has_input = feeder.is_some_and(|id| !mux.inbox(id).is_empty());
             let feeder_is_done = feeder.is_some_and(|id| mux.at_end(id));
             let must_drop_input = has_input && !job.command.takes_input();
             if feeder_is_done || must_drop_input {
-                poll.until(Instant::now());
+                list.until(Instant::now());
             }
-            job.command.watch_for(has_input, job.has_room(mux), poll);
+            job.command.watch_for(has_input, job.has_room(mux), list);
         }
     }
 

@@ -8,9 +8,9 @@ mod stdio;
 mod stream;
 mod tcp;
 
+use ramet_protocol::event_loop::{Ready, WatchList};
 use ramet_protocol::jobs::Job;
 use ramet_protocol::mux::{Mux, Peer, StreamId};
-use ramet_protocol::poll::{Poll, Ready};
 use ramet_protocol::service::{Event, Exec, Exit, Outcome, Service};
 use rustix::process::{Pid, Signal};
 
@@ -71,15 +71,15 @@ impl Sessions {
         }
     }
 
-    pub fn watch<'a>(&'a self, mux: &Mux, poll: &mut Poll<'a>) {
-        self.background.watch(poll);
-        self.jobs.watch(mux, poll);
+    pub fn watch<'a>(&'a self, mux: &Mux, list: &mut WatchList<'a>) {
+        self.background.watch(list);
+        self.jobs.watch(mux, list);
         for Session { stream, state } in &self.open {
-            stream.watch(mux, poll);
+            stream.watch(mux, list);
             match state {
-                State::Command(command) => command.watch(stream, mux, poll),
-                State::Inetd(inetd) => inetd.watch(stream, mux, poll),
-                State::Tcp(tcp) => tcp.watch(stream, mux, poll),
+                State::Command(command) => command.watch(stream, mux, list),
+                State::Inetd(inetd) => inetd.watch(stream, mux, list),
+                State::Tcp(tcp) => tcp.watch(stream, mux, list),
                 State::ReadingRequest(_) | State::Job(_) | State::Done => {}
             }
         }
@@ -89,11 +89,9 @@ impl Sessions {
         self.background.pump(ready);
         let released = self.jobs.pump(mux, ready, &mut self.background);
         self.open.extend(released.into_iter().map(|stream| Session { stream, state: State::Done }));
-        let nothing = Ready::default();
         let mut index = 0;
         while index < self.open.len() {
-            // A descriptor made in this round may reuse the number of one that `ready` speaks of.
-            let ready = if self.begin(index, mux, launcher) { &nothing } else { ready };
+            self.begin(index, mux, launcher);
             if matches!(self.open[index].state, State::Job(_)) {
                 if let Session { stream, state: State::Job(job) } = self.open.remove(index) {
                     let answered = self.jobs.serve(job, stream, mux, launcher);
@@ -107,29 +105,29 @@ impl Sessions {
         }
     }
 
-    /// Starts to serve a session if its request has just become complete, and says whether it did.
-    fn begin(&mut self, index: usize, mux: &mut Mux, launcher: &Launcher) -> bool {
+    /// Starts to serve a session if its request has just become complete.
+    fn begin(&mut self, index: usize, mux: &mut Mux, launcher: &Launcher) {
         let Session { stream, state: State::ReadingRequest(partial) } = &mut self.open[index]
         else {
-            return false;
+            return;
         };
         let id = stream.id;
         let outcome = match stream.read_request(mux, partial) {
-            Ok(None) => return false,
+            Ok(None) => return,
             Err(error) => Err(format!("the agent cannot read this request: {error}")),
             Ok(Some(Service::Exec(exec))) => {
                 let session = &mut self.open[index];
                 session.start_command(&exec, launcher, &mut self.background);
-                return true;
+                return;
             }
             Ok(Some(Service::Tcp { port })) => {
                 let tcp = Tcp::new(port, partial);
                 self.open[index].state = State::Tcp(tcp);
-                return true;
+                return;
             }
             Ok(Some(Service::Job(job))) => {
                 self.open[index].state = State::Job(job);
-                return true;
+                return;
             }
             Ok(Some(Service::Inetd { argv })) => {
                 let argv = argv.into_iter().map(Into::into).collect();
@@ -149,7 +147,6 @@ impl Sessions {
         let session = &mut self.open[index];
         session.stream.say::<Outcome>(&outcome.as_ref().map(drop).map_err(String::clone));
         session.state = outcome.unwrap_or(State::Done);
-        true
     }
 
     fn command(&self, pid: u32) -> Result<&Command, String> {

@@ -3,8 +3,8 @@
 use std::io;
 use std::time::Instant;
 
+use ramet_protocol::event_loop::WatchList;
 use ramet_protocol::mux::{Mux, StreamId};
-use ramet_protocol::poll::Poll;
 use ramet_protocol::service::Service;
 use ramet_protocol::wire;
 
@@ -56,9 +56,9 @@ impl Stream {
         self.is_flushed() && mux.room(self.id) > 0
     }
 
-    pub fn watch(&self, mux: &Mux, poll: &mut Poll) {
+    pub fn watch(&self, mux: &Mux, list: &mut WatchList) {
         if !self.is_flushed() && mux.room(self.id) > 0 {
-            poll.until(Instant::now());
+            list.until(Instant::now());
         }
     }
 }

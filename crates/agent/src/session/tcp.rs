@@ -4,9 +4,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
+use ramet_protocol::event_loop::{Interest, Ready, Source, WatchList};
 use ramet_protocol::framing::Framing;
 use ramet_protocol::mux::Mux;
-use ramet_protocol::poll::{Interest, Poll, Ready};
 use ramet_protocol::service::{Outcome, Service};
 use ramet_protocol::splice::Splice;
 use ramet_protocol::wire;
@@ -19,7 +19,12 @@ use super::stream::Stream;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub enum Tcp {
-    Connecting { address: SocketAddr, socket: Option<OwnedFd>, deadline: Instant, framing: Framing },
+    Connecting {
+        address: SocketAddr,
+        socket: Option<Source<OwnedFd>>,
+        deadline: Instant,
+        framing: Framing,
+    },
     Joined(Splice),
 }
 
@@ -39,14 +44,14 @@ impl Tcp {
         }
     }
 
-    pub fn watch<'a>(&'a self, stream: &Stream, mux: &Mux, poll: &mut Poll<'a>) {
+    pub fn watch<'a>(&'a self, stream: &Stream, mux: &Mux, list: &mut WatchList<'a>) {
         match self {
             Self::Connecting { socket: Some(socket), deadline, .. } => {
-                poll.watch(socket, Interest::OUT);
-                poll.until(*deadline);
+                list.watch(socket, Interest::OUT);
+                list.until(*deadline);
             }
-            Self::Connecting { .. } => poll.until(Instant::now()),
-            Self::Joined(splice) if stream.is_flushed() => splice.watch(mux, poll),
+            Self::Connecting { .. } => list.until(Instant::now()),
+            Self::Joined(splice) if stream.is_flushed() => splice.watch(mux, list),
             Self::Joined(_) => {}
         }
     }
@@ -85,13 +90,16 @@ impl Tcp {
 }
 
 /// Starts the attempt in `slot`, or asks how it has gone.
-fn connect(address: SocketAddr, slot: &mut Option<OwnedFd>) -> Result<OwnedFd, Errno> {
+fn connect(address: SocketAddr, slot: &mut Option<Source<OwnedFd>>) -> Result<OwnedFd, Errno> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let create = || rustix::net::socket_with(family, SocketType::STREAM, flags, None);
-    let socket = slot.take().map_or_else(create, Ok)?;
+    let socket = match slot.take() {
+        Some(socket) => socket,
+        None => Source::new(create()?),
+    };
     match rustix::net::connect(&socket, &address) {
-        Ok(()) => sockopt::set_tcp_nodelay(&socket, true).map(|()| socket),
+        Ok(()) => sockopt::set_tcp_nodelay(&socket, true).map(|()| socket.into_inner()),
         Err(error) => {
             *slot = Some(socket);
             Err(error)

@@ -4,8 +4,8 @@ use std::io::{Read, Write};
 use std::os::fd::BorrowedFd;
 
 use ramet_memory::DeviceAccess;
+use ramet_protocol::event_loop::Interest;
 use ramet_protocol::link::{GUEST_MAC, MTU, RewindMarker};
-use ramet_protocol::poll::Interest;
 use rustix::buffer::spare_capacity;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};

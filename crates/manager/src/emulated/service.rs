@@ -12,9 +12,9 @@ use ramet_core::{Context, Name, Result};
 use ramet_emulator::Version;
 use ramet_net::Port;
 use ramet_node::{Cleanup, HelperLinks, HelperPlan, Host, Node, Operation, Runtime};
-use ramet_protocol::poll::{Interest, Poll};
 use ramet_protocol::wire;
 use ramet_spawn::{ForkedSpawner, SingleThreaded};
+use rustix::event::{PollFd, PollFlags, poll};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -172,9 +172,9 @@ fn relay(caller: &UnixStream, stream: &UnixStream) -> io::Result<()> {
         }
     });
     _ = copy_and_close(stream, caller);
-    let mut poll = Poll::default();
-    poll.watch(caller, Interest::empty());
-    poll.wait().map(drop)
+    // With no flags, only a hang-up ends the wait.
+    rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(caller, PollFlags::empty())], None))?;
+    Ok(())
 }
 
 fn copy_and_close(mut from: &UnixStream, mut to: &UnixStream) -> io::Result<()> {

@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use ramet_protocol::event_loop::{EventLoop, Interest, Source, WatchList};
 use ramet_protocol::ipc::{self, Fd};
-use ramet_protocol::poll::{Interest, Poll};
 use serde::{Deserialize, Serialize};
 
 use super::port::Port;
@@ -64,28 +64,31 @@ pub fn accept(
     lease: impl Sized,
     dial: impl Fn(u16) -> io::Result<UnixStream> + Send + Sync + 'static,
 ) -> io::Result<()> {
-    let listeners: Vec<(TcpListener, u16)> = listeners
+    let listeners: Vec<(Source<TcpListener>, u16)> = listeners
         .into_iter()
-        .map(|listener| (listener.socket.take(), listener.port.guest))
+        .map(|listener| (Source::new(listener.socket.take()), listener.port.guest))
         .collect();
     let shared = Arc::new(Shared {
         dial,
         relay: Mutex::new(relay.try_clone()?),
         connections: AtomicUsize::new(0),
     });
+    let relay = Source::new(relay);
+    let vmm_ended = Source::new(vmm_ended);
+    let mut event_loop = EventLoop::new()?;
     loop {
-        let mut poll = Poll::default();
-        poll.watch(&vmm_ended, Interest::IN);
-        poll.watch(&relay, Interest::empty());
+        let mut list = WatchList::default();
+        list.watch(&vmm_ended, Interest::IN);
+        list.watch(&relay, Interest::empty());
         if shared.connections.load(Ordering::Relaxed) < MAX_CONNECTIONS {
             for (listener, _) in &listeners {
-                poll.watch(listener, Interest::IN);
+                list.watch(listener, Interest::IN);
             }
         } else {
-            poll.until(Instant::now() + RETRY_INTERVAL);
+            list.until(Instant::now() + RETRY_INTERVAL);
         }
-        let ready = poll.wait()?;
-        if ready.hung_up(&relay) || ready.readable(vmm_ended) {
+        let ready = event_loop.wait(list)?;
+        if ready.hung_up(&relay) || ready.readable(&vmm_ended) {
             break;
         }
         for (listener, port) in listeners.iter().filter(|(listener, _)| ready.readable(listener)) {

@@ -8,10 +8,10 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
+use ramet_protocol::event_loop::{EventLoop, Interest, Ready, Source, WatchList};
 use ramet_protocol::framing::{Decoder, Framing};
 use ramet_protocol::ipc::{self, Fd};
 use ramet_protocol::mux::CHUNK;
-use ramet_protocol::poll::{Interest, Poll, Ready};
 use ramet_protocol::service::Outcome;
 use ramet_protocol::wire;
 use rustix::buffer::spare_capacity;
@@ -34,7 +34,7 @@ pub(super) struct Handover {
 
 /// One of a connection's two sockets.
 struct End {
-    socket: OwnedFd,
+    socket: Source<OwnedFd>,
     /// What was read from it, and the other end has not taken.
     pending: Vec<u8>,
     /// Nothing more will be read from it.
@@ -64,17 +64,19 @@ enum Status {
 
 /// Serves the connections that `acceptor` hands over, until that closes.
 pub fn relay(acceptor: &UnixStream) -> io::Result<()> {
+    let mut event_loop = EventLoop::new()?;
+    let acceptor = Source::new(acceptor);
     let mut connections: Vec<Connection> = Vec::new();
     loop {
-        let mut poll = Poll::default();
-        poll.watch(acceptor, Interest::IN);
+        let mut list = WatchList::default();
+        list.watch(&acceptor, Interest::IN);
         for connection in &connections {
-            connection.watch(&mut poll);
+            connection.watch(&mut list);
         }
-        let ready = poll.wait()?;
+        let ready = event_loop.wait(list)?;
         connections.retain_mut(|connection| matches!(connection.pump(&ready), Ok(Status::Open)));
-        if ready.readable(acceptor) {
-            let Ok(handover) = ipc::receive(acceptor) else { return Ok(()) };
+        if ready.readable(&acceptor) {
+            let Ok(handover) = ipc::receive(&acceptor) else { return Ok(()) };
             connections.push(Connection::new(handover));
         }
     }
@@ -93,13 +95,13 @@ impl Connection {
         }
     }
 
-    fn watch<'a>(&'a self, poll: &mut Poll<'a>) {
+    fn watch<'a>(&'a self, list: &mut WatchList<'a>) {
         if let Some(deadline) = self.answer_deadline {
-            poll.watch(&self.guest.socket, Interest::IN);
-            return poll.until(deadline);
+            list.watch(&self.guest.socket, Interest::IN);
+            return list.until(deadline);
         }
-        self.client.watch(&self.guest, poll);
-        self.guest.watch(&self.client, poll);
+        self.client.watch(&self.guest, list);
+        self.guest.watch(&self.client, list);
     }
 
     /// After an error, the connection is over too.
@@ -189,7 +191,7 @@ impl Connection {
 impl End {
     fn new(socket: Fd) -> Self {
         Self {
-            socket: socket.take(),
+            socket: Source::new(socket.take()),
             pending: Vec::with_capacity(CHUNK),
             finished: false,
             hung_up: false,
@@ -209,13 +211,13 @@ impl End {
         self.finished && self.pending.is_empty()
     }
 
-    fn watch<'a>(&'a self, other: &Self, poll: &mut Poll<'a>) {
+    fn watch<'a>(&'a self, other: &Self, list: &mut WatchList<'a>) {
         let mut interest = Interest::empty();
         interest.set(Interest::IN, self.wants_to_read());
         interest.set(Interest::OUT, !other.pending.is_empty());
         // A hang-up would be reported again at every turn.
         if !(interest.is_empty() && self.hung_up) {
-            poll.watch(&self.socket, interest);
+            list.watch(&self.socket, interest);
         }
     }
 
@@ -264,10 +266,11 @@ mod tests {
             ticket: Fd::new(io::pipe().unwrap().1),
         });
         std::thread::spawn(move || {
+            let mut event_loop = EventLoop::new().unwrap();
             loop {
-                let mut poll = Poll::default();
-                connection.watch(&mut poll);
-                let ready = poll.wait().unwrap();
+                let mut list = WatchList::default();
+                connection.watch(&mut list);
+                let ready = event_loop.wait(list).unwrap();
                 if !matches!(connection.pump(&ready), Ok(Status::Open)) {
                     return;
                 }

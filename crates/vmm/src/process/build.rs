@@ -47,7 +47,7 @@ pub fn build(launch: Launch) -> Result<(Vm, Built)> {
             watch.lap("memory");
             landlock = confine::drop_rights(&wakeup)?;
             let boot = Boot { kernel: &kernel, initrd: initrd.as_deref(), cmdline: &cmdline };
-            Vm::new(Machine::boot(&kvm, parts(ram), boot)?, history, None, wakeup)
+            Vm::new(Machine::boot(&kvm, parts(ram), boot)?, history, None, wakeup)?
         }
         Start::Restore { id, state, layers, captured_pages, mode, prefault, hint } => {
             let chain = Arc::new(open_chain(layers)?);
@@ -67,7 +67,7 @@ pub fn build(launch: Launch) -> Result<(Vm, Built)> {
                 machine.pre_fault(&working_set.populate_waking());
             }
             let restored = RestoredFrom { id, state, added_memory, mapped, working_set };
-            Vm::new(machine, history, Some(restored), wakeup)
+            Vm::new(machine, history, Some(restored), wakeup)?
         }
     };
     watch.lap("machine");

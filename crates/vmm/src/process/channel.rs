@@ -5,8 +5,8 @@ use std::os::unix::net::UnixStream;
 use ramet_devices::virtio::{Console, Transport};
 use ramet_protocol::FLUSH_VERSION;
 use ramet_protocol::control::{Control, Wake};
+use ramet_protocol::event_loop::{Ready, WatchList};
 use ramet_protocol::mux::{Mux, Notice, Side};
-use ramet_protocol::poll::{Poll, Ready};
 use ramet_protocol::splice::Splice;
 
 use crate::error::{Error, Result};
@@ -84,8 +84,10 @@ impl Channel {
         self.answer.take()
     }
 
-    pub fn watch<'a>(&'a self, poll: &mut Poll<'a>) {
-        self.streams.iter().for_each(|stream| stream.watch(&self.mux, poll));
+    pub fn watch<'a>(&'a self, list: &mut WatchList<'a>) {
+        for stream in &self.streams {
+            stream.watch(&self.mux, list);
+        }
     }
 
     /// An error means that the agent broke the protocol.

@@ -5,7 +5,7 @@ use std::io::{Seek, Write};
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 
-use ramet_protocol::poll::{Interest, Poll, Ready};
+use ramet_protocol::event_loop::{Interest, Ready, Source, WatchList};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 
@@ -26,7 +26,7 @@ pub struct Console {
 }
 
 struct Reader {
-    socket: UnixStream,
+    socket: Source<UnixStream>,
     backlog: Vec<u8>,
     typing: bool,
 }
@@ -39,7 +39,11 @@ impl Console {
 
     pub fn attach(&mut self, socket: UnixStream) {
         if self.readers.len() < MAX_READERS {
-            self.readers.push(Reader { socket, backlog: Vec::new(), typing: true });
+            self.readers.push(Reader {
+                socket: Source::new(socket),
+                backlog: Vec::new(),
+                typing: true,
+            });
         }
     }
 
@@ -51,12 +55,12 @@ impl Console {
         self.readers.iter().all(|reader| reader.backlog.is_empty())
     }
 
-    pub fn watch<'a>(&'a self, poll: &mut Poll<'a>) {
+    pub fn watch<'a>(&'a self, list: &mut WatchList<'a>) {
         for reader in &self.readers {
             let mut interest = Interest::empty();
             interest.set(Interest::IN, reader.typing && self.input.is_empty());
             interest.set(Interest::OUT, !reader.backlog.is_empty());
-            poll.watch(&reader.socket, interest);
+            list.watch(&reader.socket, interest);
         }
     }
 

@@ -4,8 +4,8 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 use std::time::Duration;
 
+use ramet_protocol::event_loop::{Interest, Source};
 use ramet_protocol::ipc;
-use ramet_protocol::poll::Interest;
 use serde::Serialize;
 
 use super::seccomp::{self, Role};
@@ -37,7 +37,7 @@ pub fn main(lifeline: UnixStream) -> ! {
     if let Err(error) = seccomp::filter_thread(Role::Main { status: status::descriptor() }) {
         status::exit(&error.into());
     }
-    vm.lifeline = Some(Arc::new(lifeline));
+    vm.lifeline = Some(Arc::new(Source::new(lifeline)));
     let mut server = Server { vm, listener: None, clients: Vec::new() };
     let error = loop {
         if let Err(error) = server.serve() {
@@ -50,24 +50,24 @@ pub fn main(lifeline: UnixStream) -> ! {
 
 struct Server {
     vm: Vm,
-    listener: Option<UnixListener>,
+    listener: Option<Source<UnixListener>>,
     /// Connections that have yet to send a request.
-    clients: Vec<UnixStream>,
+    clients: Vec<Source<UnixStream>>,
 }
 
 impl Server {
     /// Waits for requests, and serves them. An error ends the VM.
     fn serve(&mut self) -> Result<()> {
         let lifeline = self.vm.lifeline.clone();
-        let ready = self.vm.wait_and_pump(|poll| {
+        let ready = self.vm.wait_and_pump(|list| {
             if let Some(lifeline) = &lifeline {
-                poll.watch(lifeline, Interest::IN);
+                list.watch(lifeline, Interest::IN);
             }
             if let Some(listener) = &self.listener {
-                poll.watch(listener, Interest::IN);
+                list.watch(listener, Interest::IN);
             }
             for client in &self.clients {
-                poll.watch(client, Interest::IN);
+                list.watch(client, Interest::IN);
             }
         })?;
         if let Some(lifeline) = lifeline.filter(|lifeline| ready.readable(lifeline)) {
@@ -84,16 +84,16 @@ impl Server {
         {
             client.set_read_timeout(Some(CLIENT_TIMEOUT))?;
             client.set_write_timeout(Some(CLIENT_TIMEOUT))?;
-            self.clients.push(client);
+            self.clients.push(Source::new(client));
         }
         Ok(())
     }
 
     /// A connection carries one request, or any number of rewinds.
-    fn serve_client(&mut self, client: UnixStream) -> Result<()> {
+    fn serve_client(&mut self, client: Source<UnixStream>) -> Result<()> {
         match ipc::receive(&client) {
-            Ok(Request::Console) => self.vm.attach_console(client),
-            Ok(Request::Agent) => self.vm.attach_agent(client),
+            Ok(Request::Console) => self.vm.attach_console(client.into_inner()),
+            Ok(Request::Agent) => self.vm.attach_agent(client.into_inner()),
             Ok(request @ Request::Rewind(_)) => {
                 self.answer(request, &client)?;
                 self.clients.push(client);
@@ -109,7 +109,7 @@ impl Server {
         let vm = &mut self.vm;
         match request {
             Request::Begin(wiring, generation) => {
-                self.listener = Some(wiring.listener.take());
+                self.listener = Some(Source::new(wiring.listener.take()));
                 let first_stream = wiring.first_stream.map(ipc::Fd::take);
                 reply(to, fatal(vm.begin(wiring.log.take(), first_stream, generation)))
             }

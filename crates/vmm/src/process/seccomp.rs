@@ -42,6 +42,8 @@ const DISK: &[i64] = &[SYS_pwrite64, SYS_fdatasync, SYS_fallocate, SYS_fstatfs];
 
 const WAITING: &[i64] = &[SYS_read, SYS_poll, SYS_ppoll];
 
+const EVENT_LOOP: &[i64] = &[SYS_epoll_ctl, SYS_epoll_wait];
+
 #[rustfmt::skip]
 const STREAMS: &[i64] = &[
     SYS_writev, SYS_lseek, SYS_ftruncate, SYS_accept4, SYS_recvfrom, SYS_recvmsg, SYS_sendto,
@@ -50,8 +52,7 @@ const STREAMS: &[i64] = &[
 
 #[rustfmt::skip]
 const NETWORK: &[i64] = &[
-    SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_wait, SYS_bind, SYS_connect, SYS_getsockopt,
-    SYS_getpeername, SYS_close,
+    SYS_epoll_create1, SYS_bind, SYS_connect, SYS_getsockopt, SYS_getpeername, SYS_close,
     // A thread that is only just starting.
     SYS_rseq, SYS_set_robust_list, SYS_sched_getaffinity,
 ];
@@ -104,7 +105,7 @@ fn allow_list(role: Role) -> AllowList {
     }
     match role {
         Role::Main { status } => {
-            list.allow(&[DISK, WAITING, STREAMS, &[SYS_flock]].concat());
+            list.allow(&[DISK, WAITING, EVENT_LOOP, STREAMS, &[SYS_flock]].concat());
             list.allow_values(SYS_ioctl, 1, main_ioctls());
             list.allow_if(SYS_close, 0, SeccompCmpOp::Ne, argument(status));
             list.allow_values(SYS_fcntl, 1, [argument(F_GETFD)]);
@@ -120,7 +121,7 @@ fn allow_list(role: Role) -> AllowList {
             list.allow_values(SYS_ioctl, 1, requests.map(u64::from));
         }
         Role::Network => {
-            list.allow(&[WAITING, STREAMS, NETWORK].concat());
+            list.allow(&[WAITING, EVENT_LOOP, STREAMS, NETWORK].concat());
             list.allow_values(SYS_socket, 0, [AF_INET, AF_INET6].map(argument));
             list.allow_values(SYS_fcntl, 1, [F_GETFD, F_DUPFD_CLOEXEC].map(argument));
             list.allow_values(SYS_prctl, 0, [argument(PR_SET_NAME)]);

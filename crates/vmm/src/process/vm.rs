@@ -12,7 +12,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use ramet_hypervisor::kvm::KvmVm;
 use ramet_memory::{History, WorkingSet};
-use ramet_protocol::poll::{Interest, Poll, Ready};
+use ramet_protocol::event_loop::{EventLoop, Interest, Ready, Source, WatchList};
 use ramet_snapshot::Sections;
 use rustix::rand::{GetRandomFlags, getrandom};
 
@@ -57,7 +57,7 @@ enum Link {
     /// Its network is about to start. They wait in the guest's queue.
     Expected,
     Attached {
-        socket: OwnedFd,
+        socket: Source<OwnedFd>,
         interest: Interest,
     },
 }
@@ -73,13 +73,14 @@ impl Link {
 
 pub struct Vm {
     /// While there is one, the VM ends when it closes.
-    pub lifeline: Option<Arc<UnixStream>>,
+    pub lifeline: Option<Arc<Source<UnixStream>>>,
+    event_loop: EventLoop,
     machine: Machine<KvmVm>,
     history: History,
     restored: Option<RestoredFrom>,
     review_hint_at: Instant,
     /// The eventfd through which devices wake this thread.
-    wakeup: Arc<OwnedFd>,
+    wakeup: Source<Arc<OwnedFd>>,
     console: Console,
     /// A bare VM has none.
     channel: Option<Channel>,
@@ -100,23 +101,24 @@ impl Vm {
         history: History,
         restored: Option<RestoredFrom>,
         wakeup: Arc<OwnedFd>,
-    ) -> Self {
-        Self {
+    ) -> io::Result<Self> {
+        Ok(Self {
             lifeline: None,
+            event_loop: EventLoop::new()?,
             channel: machine.board().peripherals.is_some().then(Channel::new),
             machine,
             history,
             parent: restored.as_ref().map(|restored| restored.id),
             restored,
             review_hint_at: Instant::now() + HINT_WINDOW,
-            wakeup,
+            wakeup: Source::new(wakeup),
             console: Console::default(),
             link: Link::Absent,
             disk_wait: DiskWait::default(),
             last_capture: None,
             paused: true,
             vcpus_running: false,
-        }
+        })
     }
 
     /// Runs the guest for the first time.
@@ -152,7 +154,7 @@ impl Vm {
         if !matches!(self.link, Link::Expected) {
             devices.net.with_device(|net| net.rewind(Some(socket.as_fd())));
         }
-        self.link = Link::Attached { socket, interest: Interest::empty() };
+        self.link = Link::Attached { socket: Source::new(socket), interest: Interest::empty() };
         self.pump(&Ready::default())
     }
 
@@ -242,20 +244,23 @@ impl Vm {
         let deadline = Instant::now() + DRAIN_TIMEOUT;
         self.console.pump(board, &Ready::default());
         while !self.console.is_drained() && Instant::now() < deadline {
-            let mut poll = Poll::default();
-            poll.until(deadline);
-            self.console.watch(&mut poll);
-            let ready = poll.wait().unwrap_or_default();
+            let mut list = WatchList::default();
+            list.until(deadline);
+            self.console.watch(&mut list);
+            let ready = self.event_loop.wait(list).unwrap_or_default();
             self.console.pump(board, &ready);
         }
         self.review_hint();
     }
 
     /// One turn of the event loop. `watch_more` adds what else the caller is waiting for.
-    pub fn wait_and_pump<'a>(&mut self, watch_more: impl FnOnce(&mut Poll<'a>)) -> Result<Ready> {
-        let mut poll = Poll::default();
-        watch_more(&mut poll);
-        let ready = self.wait(poll)?;
+    pub fn wait_and_pump<'a>(
+        &mut self,
+        watch_more: impl FnOnce(&mut WatchList<'a>),
+    ) -> Result<Ready> {
+        let mut list = WatchList::default();
+        watch_more(&mut list);
+        let ready = self.wait(list)?;
         if self.lifeline.as_ref().is_some_and(|lifeline| ready.hung_up(lifeline)) {
             return Err(Error::fatal("the command that owned it ended"));
         }
@@ -267,25 +272,25 @@ impl Vm {
         Ok(ready)
     }
 
-    fn wait<'a>(&'a self, mut poll: Poll<'a>) -> io::Result<Ready> {
+    fn wait<'a>(&'a mut self, mut list: WatchList<'a>) -> io::Result<Ready> {
         if let Some(working_set) = self.restored.as_ref().and_then(|it| it.working_set.as_ref()) {
-            poll.until(if working_set.has_more() { Instant::now() } else { self.review_hint_at });
+            list.until(if working_set.has_more() { Instant::now() } else { self.review_hint_at });
         }
         if let Some(retry_at) = self.disk_wait.retry_at() {
-            poll.until(retry_at);
+            list.until(retry_at);
         }
-        poll.watch(&self.wakeup, Interest::IN);
-        self.console.watch(&mut poll);
+        list.watch(&self.wakeup, Interest::IN);
+        self.console.watch(&mut list);
         if let Some(channel) = &self.channel {
-            channel.watch(&mut poll);
+            channel.watch(&mut list);
         }
         if let Link::Attached { socket, interest } = &self.link {
-            poll.watch(socket, *interest);
+            list.watch(socket, *interest);
         }
         if let Some(lifeline) = &self.lifeline {
-            poll.watch(lifeline, Interest::empty());
+            list.watch(lifeline, Interest::empty());
         }
-        poll.wait()
+        self.event_loop.wait(list)
     }
 
     /// Moves what can move. Also what makes a change to `paused` take effect.
@@ -295,7 +300,9 @@ impl Vm {
         if let (Some(channel), Some(devices)) = (&mut self.channel, &board.peripherals) {
             channel.pump(&devices.console, ready)?;
             self.disk_wait.update(devices)?;
-            if self.link.socket().is_some_and(|socket| ready.hung_up(socket)) {
+            if let Link::Attached { socket, .. } = &self.link
+                && ready.hung_up(socket)
+            {
                 self.link = Link::Absent;
             }
             if !matches!(self.link, Link::Expected) {
@@ -485,7 +492,7 @@ impl Vm {
 
     /// One turn of the event loop, in which the manager's requests wait.
     fn wait_until(&mut self, deadline: Instant) -> Result<()> {
-        self.wait_and_pump(|poll| poll.until(deadline)).map(drop)
+        self.wait_and_pump(|list| list.until(deadline)).map(drop)
     }
 }
 

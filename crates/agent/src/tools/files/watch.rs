@@ -9,7 +9,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use ramet_protocol::files::{Change, Reply};
-use ramet_protocol::poll::{Interest, Poll};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 
@@ -64,10 +64,10 @@ pub fn run(client: &Client, root: &Path, options: Options) -> io::Result<Reply> 
     watch.add(root, Age::Old)?;
     client.reply(Reply::Done)?;
     loop {
-        let mut poll = Poll::default();
-        poll.watch(inotify, Interest::IN);
-        poll.watch(&client.socket, Interest::IN);
-        let asked = poll.wait()?.readable(&client.socket);
+        let mut watched =
+            [PollFd::new(&client.socket, PollFlags::IN), PollFd::new(inotify, PollFlags::IN)];
+        rustix::io::retry_on_intr(|| poll(&mut watched, None))?;
+        let asked = !watched[0].revents().is_empty();
         watch.drain()?;
         if asked {
             client.receive()?;
