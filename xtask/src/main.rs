@@ -13,8 +13,10 @@ use clap::Parser;
 #[command(bin_name = "cargo xtask", about)]
 enum Task {
     /// Time Ramet beside its peers, on the probe guest
+    #[command(mut_arg("rows", bench::with_row_names))]
     Bench(bench::Options),
     /// Measure images, files and the network, with Linux guests
+    #[command(mut_arg("rows", bench::linux::with_row_names))]
     BenchLinux(bench::linux::Options),
     /// Run many operations for a long time, and look for leaks
     Soak(soak::Options),

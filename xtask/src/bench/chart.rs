@@ -22,14 +22,16 @@ const LONGEST_BAR: f64 = 200.0;
 pub fn draw(report: &Report) -> Result<String, std::fmt::Error> {
     let panels: Vec<_> =
         ROWS.iter().filter_map(|(name, caption)| Some((report.table(name)?, caption))).collect();
-    let (width, height) = (2 * PANEL.0, panels.len().div_ceil(2) * PANEL.1 + 36);
+    let width = 2 * PANEL.0;
+    let height = panels.len().div_ceil(2) * PANEL.1 + 36;
     let mut svg = format!(
         "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 {width} {height}' width='{width}' \
          font-family='sans-serif' font-size='13' fill='#1f2328'>\n\
          <rect width='100%' height='100%' fill='white'/>\n"
     );
     for (index, (table, caption)) in panels.into_iter().enumerate() {
-        let (x, y) = (index % 2 * PANEL.0 + 12, index / 2 * PANEL.1 + 24);
+        let x = index % 2 * PANEL.0 + 12;
+        let y = index / 2 * PANEL.1 + 24;
         writeln!(svg, "<g transform='translate({x} {y})'>")?;
         writeln!(svg, "<text font-weight='bold'>{caption}</text>")?;
         bars(&mut svg, table)?;
@@ -44,7 +46,8 @@ fn bars(svg: &mut String, table: &Table) -> std::fmt::Result {
     let figures = CONTENDERS.map(|(name, colour)| Some((name, colour, table.best_of(name)?)));
     let longest = figures.iter().flatten().map(|(.., figure)| *figure).fold(0.0, f64::max);
     for (index, (name, colour, figure)) in figures.into_iter().flatten().enumerate() {
-        let (y, length) = (22 + 21 * index, LONGEST_BAR * figure / longest);
+        let y = 22 + 21 * index;
+        let length = LONGEST_BAR * figure / longest;
         let decimals = usize::from(figure < 100.0);
         writeln!(
             svg,

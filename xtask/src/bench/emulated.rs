@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use ramet_manager::{Config, Event, Exec, Exit, HostKind, Ramet};
 
-use super::Options;
+use super::options::Options;
 use super::payload::{LINUX_FILES, gather_linux};
 
 const XTASK: &str = "/bin/xtask";

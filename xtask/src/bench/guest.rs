@@ -19,7 +19,7 @@ use super::workload::{FILL, Question};
 pub struct Guest {
     // Declared first, so that the process ends before its console closes.
     pub process: Process,
-    pub probe: Probe<Duplex<Patient, File>>,
+    pub probe: Probe<Duplex<TimeoutReader, File>>,
 }
 
 impl Guest {
@@ -46,7 +46,7 @@ impl Guest {
     }
 
     fn new(process: Process, output: OwnedFd, input: OwnedFd) -> Self {
-        Self { process, probe: Probe::new(Duplex(Patient(output.into()), input.into())) }
+        Self { process, probe: Probe::new(Duplex(TimeoutReader(output.into()), input.into())) }
     }
 
     pub fn ask(&mut self, question: Question) -> Result<()> {
@@ -69,9 +69,9 @@ impl Guest {
 }
 
 /// A reader that fails, rather than hang the run, when a guest stays silent.
-pub struct Patient(File);
+pub struct TimeoutReader(File);
 
-impl Read for Patient {
+impl Read for TimeoutReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let limit = Timespec { tv_sec: 120, tv_nsec: 0 };
         match poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&limit))? {

@@ -43,8 +43,8 @@ impl Payload {
 /// Fills `folder` with [`LINUX_FILES`]. All get the same kernel and BusyBox, in 512 MiB.
 pub fn gather_linux(ramet: &Ramet, folder: &Path) -> Result<()> {
     let [kernel, initrd, snapshot] = LINUX_FILES.map(|name| folder.join(name));
-    let (name, guest) =
-        ("gathered".parse()?, Guest::Linux { image: "builtin".into(), kernel: None });
+    let name = "gathered".parse()?;
+    let guest = Guest::Linux { image: "builtin".into(), kernel: None };
     ramet.boot(&name, &guest, &Shape::default(), Default::default())?;
     let warm = ramet.exec(&name, Exec { argv: vec!["true".into()], ..Default::default() });
     let saved =

@@ -60,7 +60,8 @@ pub fn own_memory_kib(pid: u32, scratch: &Path) -> Result<u32> {
 /// Guest RAM is whatever maps a file in the scratch folder, or is too big to be anything else.
 fn own_memory_in(smaps: &str, scratch: &str) -> Result<u32> {
     const GUEST_RAM_KIB: u64 = 128 << 10;
-    let (mut total, mut is_guest) = (0, false);
+    let mut total = 0;
+    let mut is_guest = false;
     for line in smaps.lines() {
         match line.split_whitespace().collect::<Vec<_>>()[..] {
             ["Size:", kib, _] => is_guest |= kib.parse::<u64>()? >= GUEST_RAM_KIB,

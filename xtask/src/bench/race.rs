@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use super::report::Line;
+use super::row::Line;
 
 /// Long enough for the kernel to finish tearing down the last turn's VM.
 pub const SETTLE: Duration = Duration::from_millis(30);

@@ -6,16 +6,7 @@ use anyhow::Result;
 use comfy_table::{CellAlignment, presets};
 use serde::Serialize;
 
-use super::rows::Row;
-
-/// One contender's samples in one row.
-#[derive(Default, Serialize)]
-pub struct Line {
-    pub label: String,
-    /// From the first round, before anything was cached or learnt.
-    pub first: Vec<f64>,
-    pub samples: Vec<f64>,
-}
+use super::row::{Line, Row};
 
 #[derive(Serialize)]
 struct Summary {

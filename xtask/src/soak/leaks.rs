@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use super::Home;
+use super::home::Home;
 use crate::bench::process;
 
 /// Prints the cgroups under `$1`, the home's entries, and every process that holds one of its files.
-const CENSUS: &str = r#"
+const INVENTORY: &str = r#"
     find "$1" -mindepth 1 -type d 2>/dev/null
     cd "$RAMET_HOME"; find vms tmp snapshots -mindepth 1 -maxdepth 1
     for process in /proc/[0-9]*; do
@@ -18,16 +18,16 @@ const CENSUS: &str = r#"
 
 /// What there is of a home, and of our own descriptors.
 #[derive(Debug, PartialEq)]
-pub struct Census {
-    things: String,
+pub struct Inventory {
+    listing: String,
     descriptors: usize,
 }
 
-impl Census {
+impl Inventory {
     /// `cgroups` is the folder that holds the cgroups of its VMs.
     pub fn take(home: &Home, cgroups: &Path) -> Result<Self> {
-        let things = process::output(home.shell().args([CENSUS, "census"]).arg(cgroups))?;
-        Ok(Self { things, descriptors: Path::new("/proc/self/fd").read_dir()?.count() })
+        let listing = process::output(home.shell().args([INVENTORY, "inventory"]).arg(cgroups))?;
+        Ok(Self { listing, descriptors: Path::new("/proc/self/fd").read_dir()?.count() })
     }
 
     /// The last VMs get a moment to be torn down.

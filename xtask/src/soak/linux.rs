@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use ramet_manager::{HostKind, State};
 
-use super::Home;
-use super::leaks::Census;
+use super::home::{Home, cgroups_of};
+use super::leaks::Inventory;
 use crate::bench::process;
 
 const MOST: usize = 4;
@@ -26,15 +26,16 @@ struct Soak<'a> {
 }
 
 pub fn run(home: &Home, minutes: u64, seed: u64) -> Result<()> {
-    let (vms, snapshots) = (BTreeMap::new(), BTreeMap::from([("base".into(), 0)]));
+    let vms = BTreeMap::new();
+    let snapshots = BTreeMap::from([("base".into(), 0)]);
     let random = fastrand::Rng::with_seed(seed);
     let mut soak = Soak { home, random, vms, snapshots, steps: 0, kills: 0 };
     home.ramet("boot base builtin --cpus 2 --memory 256M")?;
     soak.write("base")?;
     home.ramet("snapshot save base base")?;
-    let cgroups = super::cgroups_of(&home.api.inspect(&"base".parse()?)?)?;
+    let cgroups = cgroups_of(&home.api.inspect(&"base".parse()?)?)?;
     home.ramet("rm -f base")?;
-    let before = Census::take(home, &cgroups)?;
+    let before = Inventory::take(home, &cgroups)?;
 
     let deadline = Instant::now() + Duration::from_secs(60 * minutes);
     while Instant::now() < deadline {
@@ -54,7 +55,8 @@ pub fn run(home: &Home, minutes: u64, seed: u64) -> Result<()> {
 
 impl Soak<'_> {
     fn step(&mut self) -> Result<()> {
-        let (new, mode) = (format!("n{}", self.steps), MODES[self.random.usize(..MODES.len())]);
+        let new = format!("n{}", self.steps);
+        let mode = MODES[self.random.usize(..MODES.len())];
         let (snapshot, stored) = self.random.choice(self.snapshots.clone()).expect("base stays");
         let Some((vm, held)) = self.random.choice(self.vms.clone()) else {
             return self.create(&format!("clone {snapshot} --name {new}"), new, stored);

@@ -7,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 use ramet_manager::{Clones, Exec, Name, Session};
 use ramet_probe::Probe;
 
-use super::Home;
-use super::leaks::Census;
+use super::home::{Home, cgroups_of};
+use super::leaks::Inventory;
 use crate::bench::{millis, percentile};
 
 const WORKERS: u64 = 4;
@@ -17,12 +17,13 @@ const SLOWDOWN: f64 = 1.5;
 
 /// Makes snapshot `base`, and returns the folder of the home's cgroups.
 fn prepare(home: &Home) -> Result<(Name, PathBuf)> {
-    let (base, kernel) = ("base".parse()?, home.folder.path().join("probe.elf"));
+    let base = "base".parse()?;
+    let kernel = home.folder.path().join("probe.elf");
     std::fs::write(&kernel, ramet_probe::IMAGE)?;
     crate::bench::process::output(home.command("boot base --bare --kernel").arg(kernel))?;
     Probe::new(home.api.console(&base)?).fill(0..65536, 1)?;
     home.api.save(&base, &base, false)?;
-    let cgroups = super::cgroups_of(&home.api.inspect(&base)?)?;
+    let cgroups = cgroups_of(&home.api.inspect(&base)?)?;
     home.api.remove(&base, true)?;
     Ok((base, cgroups))
 }
@@ -35,7 +36,8 @@ fn examine(mut probe: Probe<std::os::unix::net::UnixStream>) -> Result<()> {
 
 pub fn cycles(home: &Home, count: u64) -> Result<()> {
     let (base, cgroups) = prepare(home)?;
-    let (before, api) = (Census::take(home, &cgroups)?, &home.api);
+    let before = Inventory::take(home, &cgroups)?;
+    let api = &home.api;
     // The command line forks its VMMs, and the Rust API does not.
     let cycle = |index: u64| {
         if index.is_multiple_of(3) {
@@ -67,7 +69,8 @@ pub fn cycles(home: &Home, count: u64) -> Result<()> {
 
 pub fn crowd(home: &Home, size: u32) -> Result<()> {
     let (base, cgroups) = prepare(home)?;
-    let (before, api) = (Census::take(home, &cgroups)?, &home.api);
+    let before = Inventory::take(home, &cgroups)?;
+    let api = &home.api;
     let time_among = |live: u32| {
         let missing = live - u32::try_from(api.list()?.len())?;
         api.clone_snapshot(&base, Clones::Count(missing), Default::default())?;
@@ -81,7 +84,8 @@ pub fn crowd(home: &Home, size: u32) -> Result<()> {
         };
         percentile(&(0..200).map(one).collect::<Result<Vec<_>>>()?, 50).context("no samples")
     };
-    let (few, many) = (time_among(10)?, time_among(size)?);
+    let few = time_among(10)?;
+    let many = time_among(size)?;
     for vm in api.list()? {
         examine(Probe::new(api.console(&vm.name)?))?;
         api.remove(&vm.name, true)?;

@@ -27,7 +27,8 @@ impl Api {
         let body = if body.is_null() { String::new() } else { body.to_string() };
         let message = format!("{request} HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len());
         self.0.write_all(message.as_bytes())?;
-        let (mut reply, mut length) = ([0; 4096], 0);
+        let mut reply = [0; 4096];
+        let mut length = 0;
         loop {
             let count = self.0.read(&mut reply[length..])?;
             ensure!(count > 0, "{request}: no reply");

@@ -9,7 +9,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::api::{Api, socket_path};
-use super::{Contender, Mode};
+use super::contender::{Contender, Mode};
 use crate::bench::guest::Guest;
 use crate::bench::payload::Payload;
 use crate::bench::workload::{MEMORY_MIB, Question};

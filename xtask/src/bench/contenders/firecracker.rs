@@ -10,7 +10,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use super::api::{Api, socket_path};
-use super::{Contender, Mode};
+use super::contender::{Contender, Mode};
 use crate::bench::guest::Guest;
 use crate::bench::payload::Payload;
 use crate::bench::process;
@@ -67,7 +67,8 @@ impl Firecracker {
 
     /// Merges the diff snapshot in `folder` into the base there, and restores the result.
     pub fn merge_and_restore(&self, folder: &Path, question: Question) -> Result<Vm> {
-        let (base, memory) = (folder.join("base"), folder.join("memory"));
+        let base = folder.join("base");
+        let memory = folder.join("memory");
         let mut editor = Command::new(self.binary.with_file_name("snapshot-editor"));
         editor.args(["edit-memory", "rebase", "--memory-path"]).arg(&base);
         process::output(editor.arg("--diff-path").arg(&memory))?;

@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::Result;
 use rustix::process::Signal;
 
-use super::{Contender, Mode};
+use super::contender::{Contender, Mode};
 use crate::bench::guest::Guest;
 use crate::bench::workload::{FILL, MEMORY_MIB, Question};
 

@@ -2,6 +2,7 @@
 
 mod api;
 mod cloud_hypervisor;
+mod contender;
 mod firecracker;
 mod floor;
 pub mod ramet;
@@ -14,35 +15,14 @@ use ramet_manager::has_hardware_virtualization;
 use tempfile::TempDir;
 
 pub use cloud_hypervisor::CloudHypervisor;
+pub use contender::{Contender, Mode};
 pub use firecracker::{Capture, Firecracker};
 pub use floor::Floor;
 pub use ramet::{BASE, LINUX, Ramet};
 
-use super::Options;
-use super::guest::Guest;
+use super::options::Options;
 use super::payload::{LINUX_FILES, Payload, gather_linux};
 use super::race::Race;
-use super::workload::Question;
-
-/// How a clone gets its memory.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Mode {
-    Mmap,
-    Copy,
-    OnDemand,
-}
-
-pub trait Contender: Sync {
-    fn name(&self) -> &'static str;
-
-    fn supports(&self, mode: Mode) -> bool;
-
-    /// The file that holds the warmed guest's memory.
-    fn memory_file(&self) -> Result<PathBuf>;
-
-    /// Spawns a clone of the warmed guest, and waits for its answer to a first question.
-    fn clone_and_ask(&self, mode: Mode, question: Question) -> Result<Guest>;
-}
 
 pub struct Peers {
     pub firecracker: Option<Firecracker>,
@@ -50,7 +30,7 @@ pub struct Peers {
 }
 
 /// Everyone in this run.
-pub struct Field {
+pub struct Contenders {
     pub scratch: PathBuf,
     pub ramet: Option<Ramet>,
     pub peers: Peers,
@@ -82,7 +62,7 @@ impl Peers {
     }
 }
 
-impl Field {
+impl Contenders {
     pub fn prepare(options: &Options, scratch: &Path) -> Result<Self> {
         let probe = Payload::probe(scratch)?;
         let ramet = (!options.no_ramet)
@@ -90,7 +70,7 @@ impl Field {
         let ramet = ramet.transpose().context("cannot prepare Ramet")?;
         let linux =
             ramet.as_ref().filter(|_| options.wants_linux() && has_hardware_virtualization());
-        let field = Self {
+        let contenders = Self {
             scratch: scratch.to_owned(),
             peers: Peers::prepare(options, &probe, scratch)?,
             linux: linux.map(|ramet| prepare_linux(options, ramet, scratch)).transpose()?,
@@ -100,12 +80,14 @@ impl Field {
         };
         // Otherwise the snapshots would be written back while someone is on the clock.
         rustix::fs::syncfs(fs::File::open(scratch)?)?;
-        Ok(field)
+        Ok(contenders)
     }
 
     /// A race whose first round finds nothing that an earlier one has taught Ramet.
     pub fn race(&self) -> Result<Race<'_>> {
-        self.ramet.iter().try_for_each(|ramet| ramet.forget_hints(BASE))?;
+        if let Some(ramet) = &self.ramet {
+            ramet.forget_hints(BASE)?;
+        }
         Ok(Race::default())
     }
 

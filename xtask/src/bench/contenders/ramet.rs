@@ -11,7 +11,7 @@ use ramet_probe::Probe;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use super::{Contender, Mode};
+use super::contender::{Contender, Mode};
 use crate::bench::guest::Guest;
 use crate::bench::payload::Payload;
 use crate::bench::process;
@@ -194,7 +194,8 @@ impl<'a> Vm<'a> {
 
     /// Forks through the Rust API, and waits for the child's answer.
     pub fn fork_by_api(&self, question: Question) -> Result<Vm<'a>> {
-        let (source, one) = (self.name.parse()?, Clones::Count(1));
+        let source = self.name.parse()?;
+        let one = Clones::Count(1);
         let child = self.ramet.api.fork(&source, one, Default::default())?.remove(0);
         let child = Vm { ramet: self.ramet, name: child.name.to_string() };
         ask(child.console_by_api()?, question).map(|()| child)

@@ -6,10 +6,10 @@ use std::process::Stdio;
 
 use anyhow::Result;
 
-use super::{Bench, MIB};
+use super::bench::{Bench, MIB};
 use crate::bench::process::output;
 use crate::bench::race::{Race, millis, time};
-use crate::bench::report::Line;
+use crate::bench::row::Line;
 
 /// Debian with Python, unless the user gave another root file system.
 pub fn root_tar(bench: &Bench) -> Result<PathBuf> {

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use ramet_guest::GuestAssets;
 
-use super::{Bench, Options};
+use super::bench::Bench;
+use super::options::Options;
 use crate::bench::emulated::xtask_inside;
 
 const PROGRAMS: [&str; 3] = ["qemu-system-x86_64", "mke2fs", "umoci"];

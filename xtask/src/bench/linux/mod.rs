@@ -2,24 +2,23 @@
 //!
 //! Without hardware virtualization they run in the emulated host, where only ratios mean anything.
 
+mod bench;
 mod files;
 mod inside;
 mod network;
+mod options;
 mod python;
 mod qemu;
 
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
-use std::process::Command;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 
+use self::bench::Bench;
+pub use self::options::Options;
+use super::contenders;
 use super::report::Report;
-use super::rows::Row;
-use super::{contenders, process};
-
-const MIB: u64 = 1 << 20;
+use super::row::Row;
 
 const ROWS: &[Row<Bench>] = &[
     Row {
@@ -66,47 +65,9 @@ const ROWS: &[Row<Bench>] = &[
     },
 ];
 
-#[derive(clap::Args)]
-pub struct Options {
-    /// The rows to measure [default: all]
-    #[arg(value_parser = clap::builder::PossibleValuesParser::new(ROWS.iter().map(|row| row.name)))]
-    rows: Vec<String>,
-    /// Timed rounds of each row, after a first one that is reported apart [default: by row]
-    #[arg(long)]
-    rounds: Option<NonZeroUsize>,
-    /// The ramet binary [default: build it for release]
-    #[arg(long, value_name = "PATH")]
-    ramet: Option<PathBuf>,
-    /// How many MiB the large and tcp rows move
-    #[arg(long, default_value_t = 1024)]
-    mib: u64,
-    /// The root file system tar for the import and python rows [default: Debian with Python, from mmdebstrap]
-    #[arg(long, value_name = "FILE")]
-    root: Option<PathBuf>,
-    /// Run all contenders inside the emulated host, so that they are slowed alike
-    #[arg(long)]
-    inside: bool,
-    /// Where the guest kernel is kept [default: download it afresh]
-    #[arg(long, env = "RAMET_CACHE", value_name = "FOLDER")]
-    cache: Option<PathBuf>,
-    /// Where images and VMs are kept during the run [default: the temporary folder]
-    #[arg(long, value_name = "FOLDER")]
-    scratch: Option<PathBuf>,
-}
-
-impl Options {
-    fn wants(&self, row: &str) -> bool {
-        self.rows.is_empty() || self.rows.iter().any(|name| name == row)
-    }
-}
-
-struct Bench {
-    binary: PathBuf,
-    scratch: tempfile::TempDir,
-    cache: Option<PathBuf>,
-    emulated: bool,
-    mib: u64,
-    root: Option<PathBuf>,
+/// Gives the `rows` argument its possible values.
+pub fn with_row_names(rows: clap::Arg) -> clap::Arg {
+    rows.value_parser(clap::builder::PossibleValuesParser::new(ROWS.iter().map(|row| row.name)))
 }
 
 pub fn run(options: &Options) -> Result<()> {
@@ -132,42 +93,4 @@ pub fn run(options: &Options) -> Result<()> {
         println!("{}", report.add(row, lines));
     }
     Ok(())
-}
-
-impl Bench {
-    fn host(&self) -> &'static str {
-        if self.emulated { "emulated" } else { "native" }
-    }
-
-    fn cache(&self) -> PathBuf {
-        self.cache.clone().unwrap_or_else(|| self.scratch.path().join("cache"))
-    }
-
-    /// `line` is split at spaces.
-    fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(&self.binary);
-        command.args(line.split(' ')).current_dir(&self.scratch).env("RAMET_HOME", "home");
-        command.env("RAMET_HOST", self.host()).env("RAMET_CACHE", self.cache());
-        command.env("RAMET_OFFLINE", "true");
-        command
-    }
-
-    fn ramet(&self, line: &str) -> Result<String> {
-        process::output(&mut self.command(line))
-    }
-
-    /// Runs a script on this machine, in the scratch folder.
-    fn shell(&self, script: &str) -> Result<String> {
-        process::output(Command::new("sh").args(["-ec", script]).current_dir(&self.scratch))
-    }
-
-    fn rate(&self, label: &str, time: Duration) -> (String, f64) {
-        (label.into(), self.mib as f64 / time.as_secs_f64())
-    }
-}
-
-impl Drop for Bench {
-    fn drop(&mut self) {
-        _ = self.ramet(if self.emulated { "host stop" } else { "rm -f vm" });
-    }
 }

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
+use super::bench::{Bench, MIB};
 use super::qemu::Qemu;
-use super::{Bench, MIB};
 use crate::bench::race::{Race, time};
-use crate::bench::report::Line;
+use crate::bench::row::Line;
 
 pub fn tcp(bench: &Bench, rounds: usize) -> Result<Vec<Line>> {
     let mut qemu = Qemu::boot(bench)?;
@@ -68,8 +68,8 @@ pub fn start(bench: &Bench, rounds: usize) -> Result<Vec<Line>> {
     let mut race = Race::default();
     let snapshot = bench.ramet("snapshot save vm warm")?;
     for flag in ["", " --net"] {
-        let (run, clone) =
-            (format!("run{flag} builtin -- true"), format!("clone{flag} {}", snapshot.trim()));
+        let run = format!("run{flag} builtin -- true");
+        let clone = format!("clone{flag} {}", snapshot.trim());
         race.enter(&run.clone(), move |_| time(|| bench.ramet(&run)));
         race.enter(&clone.clone(), move |_| {
             let took = time(|| bench.ramet(&format!("{clone} --name timed")))?;

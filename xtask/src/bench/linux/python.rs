@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::Bench;
+use super::bench::Bench;
 use crate::bench::process::output;
 use crate::bench::race::{Race, time};
-use crate::bench::report::Line;
+use crate::bench::row::Line;
 
 const WORKER: &str = include_str!("../../../warm_worker.py");
 

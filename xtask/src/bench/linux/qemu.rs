@@ -12,7 +12,7 @@ use ramet_protocol::control::{Control, Wake};
 use ramet_protocol::service::{Exec, Exit, Program, Service};
 use ramet_protocol::wire;
 
-use super::Bench;
+use super::bench::Bench;
 
 const LIMIT: Duration = Duration::from_secs(600);
 
@@ -20,8 +20,8 @@ pub struct Qemu(Machine);
 
 impl Qemu {
     pub fn boot(bench: &Bench) -> Result<Self> {
-        let (stock, path) =
-            (GuestAssets::obtain(&bench.cache(), &|_| ())?, |name| bench.scratch.path().join(name));
+        let stock = GuestAssets::obtain(&bench.cache(), &|_| ())?;
+        let path = |name| bench.scratch.path().join(name);
         let spec = Spec {
             kernel: stock.kernel(),
             initramfs: path("initramfs"),

@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use crate::bench::contenders::{Contender, Field, Mode};
+use crate::bench::contenders::{Contender, Contenders, Mode};
 use crate::bench::race::millis;
-use crate::bench::report::Line;
+use crate::bench::row::Line;
 use crate::bench::workload::Question;
 
-pub fn sixteen(field: &Field, rounds: usize) -> Result<Vec<Line>> {
-    let mut race = field.race()?;
-    for contender in field.supporting(Mode::Mmap) {
+pub fn sixteen(contenders: &Contenders, rounds: usize) -> Result<Vec<Line>> {
+    let mut race = contenders.race()?;
+    for contender in contenders.supporting(Mode::Mmap) {
         race.enter(contender.name(), move |round| {
             let questions: Vec<_> = (0..16).map(|n| Question::work(round * 16 + n)).collect();
             Ok(all_at_once(contender, &questions)?.into_iter().max().unwrap_or_default())
@@ -22,9 +22,9 @@ pub fn sixteen(field: &Field, rounds: usize) -> Result<Vec<Line>> {
     race.run(rounds)
 }
 
-pub fn two_hundred_fifty_six(field: &Field, rounds: usize) -> Result<Vec<Line>> {
-    let mut race = field.race()?;
-    for contender in field.supporting(Mode::Mmap) {
+pub fn two_hundred_fifty_six(contenders: &Contenders, rounds: usize) -> Result<Vec<Line>> {
+    let mut race = contenders.race()?;
+    for contender in contenders.supporting(Mode::Mmap) {
         race.enter_many(contender.name(), move |_| {
             let times = all_at_once(contender, &[Question::PING; 256])?;
             Ok(times.into_iter().map(|time| (contender.name().to_owned(), millis(time))).collect())
@@ -37,7 +37,8 @@ pub fn two_hundred_fifty_six(field: &Field, rounds: usize) -> Result<Vec<Line>> 
 fn all_at_once(contender: &dyn Contender, questions: &[Question]) -> Result<Vec<Duration>> {
     // The last crowd may still be being torn down.
     thread::sleep(Duration::from_millis(4 * questions.len() as u64));
-    let (barrier, start) = (Barrier::new(questions.len()), OnceLock::new());
+    let barrier = Barrier::new(questions.len());
+    let start = OnceLock::new();
     let one = |question| {
         barrier.wait();
         let start = start.get_or_init(Instant::now);

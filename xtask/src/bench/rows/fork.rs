@@ -8,14 +8,14 @@ use std::fs::File;
 use anyhow::Result;
 use tempfile::tempdir_in;
 
-use crate::bench::contenders::{BASE, Capture, Field};
+use crate::bench::contenders::{BASE, Capture, Contenders};
 use crate::bench::race::time;
-use crate::bench::report::Line;
+use crate::bench::row::Line;
 use crate::bench::workload::Question;
 
-pub fn fork(field: &Field, rounds: usize) -> Result<Vec<Line>> {
-    let mut race = field.race()?;
-    if let Some(ramet) = &field.ramet {
+pub fn fork(contenders: &Contenders, rounds: usize) -> Result<Vec<Line>> {
+    let mut race = contenders.race()?;
+    if let Some(ramet) = &contenders.ramet {
         race.enter("Ramet", |round| {
             let source = ramet.clone_of(BASE)?;
             source.console()?.ask(Question::work(round))?;
@@ -27,14 +27,14 @@ pub fn fork(field: &Field, rounds: usize) -> Result<Vec<Line>> {
             })
         });
     }
-    if let Some(firecracker) = &field.peers.firecracker {
+    if let Some(firecracker) = &contenders.peers.firecracker {
         for (label, copy_ready) in [
             ("Firecracker: diff, copy, merge, restore", false),
             ("Firecracker: the same with the copy made beforehand", true),
         ] {
             race.enter(label, move |round| {
                 let mut source = firecracker.clone_for(Capture::Diff, Question::work(round))?;
-                let folder = tempdir_in(&field.scratch)?;
+                let folder = tempdir_in(&contenders.scratch)?;
                 if copy_ready {
                     firecracker.copy_base(folder.path())?;
                     rustix::fs::syncfs(File::open(folder.path())?)?;

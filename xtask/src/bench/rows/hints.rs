@@ -3,14 +3,15 @@
 use anyhow::Result;
 use ramet_probe::Work;
 
-use crate::bench::contenders::{BASE, Field, Mode};
+use crate::bench::contenders::{BASE, Contenders, Mode};
 use crate::bench::race::{Race, time};
-use crate::bench::report::Line;
+use crate::bench::row::Line;
 use crate::bench::workload::Question;
 
-pub fn hints(field: &Field, rounds: usize) -> Result<Vec<Line>> {
-    let Some(ramet) = &field.ramet else { return Ok(Vec::new()) };
-    let (ping, usual) = (Question::PING, Question::work(0));
+pub fn hints(contenders: &Contenders, rounds: usize) -> Result<Vec<Line>> {
+    let Some(ramet) = &contenders.ramet else { return Ok(Vec::new()) };
+    let ping = Question::PING;
+    let usual = Question::work(0);
     let mut race = Race::default();
     for (label, lesson, question) in [
         ("work, with no hint yet", None, usual),

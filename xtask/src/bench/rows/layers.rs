@@ -3,13 +3,13 @@
 use anyhow::Result;
 use ramet_probe::Work;
 
-use crate::bench::contenders::{BASE, Field, Mode, Ramet};
+use crate::bench::contenders::{BASE, Contenders, Mode, Ramet};
 use crate::bench::race::time;
-use crate::bench::report::Line;
+use crate::bench::row::Line;
 use crate::bench::workload::Question;
 
-pub fn ping(field: &Field, rounds: usize) -> Result<Vec<Line>> {
-    let Some(ramet) = &field.ramet else { return Ok(Vec::new()) };
+pub fn ping(contenders: &Contenders, rounds: usize) -> Result<Vec<Line>> {
+    let Some(ramet) = &contenders.ramet else { return Ok(Vec::new()) };
     let mut last = BASE.to_owned();
     for generation in 2..=100 {
         let child = format!("generation-{generation}");
@@ -21,7 +21,7 @@ pub fn ping(field: &Field, rounds: usize) -> Result<Vec<Line>> {
     }
     derive(ramet, BASE, "scattered", Work { reads: 20_000, writes: 20_000, ..Work::default() })?;
 
-    let mut race = field.race()?;
+    let mut race = contenders.race()?;
     for (label, snapshot) in [
         ("first generation", BASE),
         ("100th generation, 512 pages changed in each", &last),

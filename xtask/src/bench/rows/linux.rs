@@ -2,16 +2,16 @@
 
 use anyhow::{Context, Result};
 
-use crate::bench::contenders::{Field, LINUX, Mode};
+use crate::bench::contenders::{Contenders, LINUX, Mode};
 use crate::bench::process::private_memory_kib;
 use crate::bench::race::{Race, time};
-use crate::bench::report::Line;
+use crate::bench::row::Line;
 use crate::bench::workload::Question;
 
-pub fn process(field: &Field, rounds: usize) -> Result<Vec<Line>> {
+pub fn process(contenders: &Contenders, rounds: usize) -> Result<Vec<Line>> {
     let mut race = Race::default();
-    let Some(peers) = &field.linux else { return Ok(Vec::new()) };
-    if let Some(ramet) = &field.ramet {
+    let Some(peers) = &contenders.linux else { return Ok(Vec::new()) };
+    if let Some(ramet) = &contenders.ramet {
         ramet.forget_hints(LINUX)?;
         race.enter("Ramet", |_| time(|| ramet.output(&["run", LINUX, "--", "true"])));
         // The peers' clocks stop at a line of output, and leave out the end of their VM.
@@ -28,11 +28,11 @@ pub fn process(field: &Field, rounds: usize) -> Result<Vec<Line>> {
     race.run(rounds)
 }
 
-pub fn private_memory(field: &Field, rounds: usize) -> Result<Vec<Line>> {
+pub fn private_memory(contenders: &Contenders, rounds: usize) -> Result<Vec<Line>> {
     let sample = |name: &str, pid| Ok(vec![(name.to_owned(), private_memory_kib(pid)?)]);
     let mut race = Race::default();
-    let Some(peers) = &field.linux else { return Ok(Vec::new()) };
-    if let Some(ramet) = &field.ramet {
+    let Some(peers) = &contenders.linux else { return Ok(Vec::new()) };
+    if let Some(ramet) = &contenders.ramet {
         race.enter_many("Ramet", move |_| {
             let vm = ramet.clone_of(LINUX)?;
             ramet.output(&["exec", &vm.name, "--", "true"])?;

@@ -13,27 +13,19 @@ mod rewind;
 mod saturated;
 mod wide;
 
-use anyhow::Result;
+use super::contenders::Contenders;
+use super::row::{Measure, Row};
 
-use super::contenders::Field;
-use super::report::Line;
-
-type Measure<F = Field> = fn(&F, usize) -> Result<Vec<Line>>;
-
-pub struct Row<F = Field> {
-    pub name: &'static str,
-    pub title: &'static str,
-    pub unit: &'static str,
-    /// How many rounds it gets unless the user says.
-    pub rounds: usize,
-    pub measure: Measure<F>,
-}
-
-const fn timed(name: &'static str, title: &'static str, rounds: usize, measure: Measure) -> Row {
+const fn timed(
+    name: &'static str,
+    title: &'static str,
+    rounds: usize,
+    measure: Measure<Contenders>,
+) -> Row<Contenders> {
     Row { name, title, unit: "ms", rounds, measure }
 }
 
-pub const ROWS: &[Row] = &[
+pub const ROWS: &[Row<Contenders>] = &[
     timed("ping", "clone to first answer", 100, clone::ping),
     timed("phases", "Ramet's start of a clone, by phase", 30, overhead::phases),
     Row {

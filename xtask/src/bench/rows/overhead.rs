@@ -3,14 +3,14 @@
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use crate::bench::contenders::{BASE, Field, Mode, Ramet};
+use crate::bench::contenders::{BASE, Contenders, Mode, Ramet};
 use crate::bench::process::own_memory_kib;
-use crate::bench::report::Line;
+use crate::bench::row::Line;
 use crate::bench::workload::Question;
 
-pub fn phases(field: &Field, rounds: usize) -> Result<Vec<Line>> {
-    let mut race = field.race()?;
-    if let Some(ramet) = &field.ramet {
+pub fn phases(contenders: &Contenders, rounds: usize) -> Result<Vec<Line>> {
+    let mut race = contenders.race()?;
+    if let Some(ramet) = &contenders.ramet {
         race.enter_many("Ramet", |_| {
             with_clone(ramet, |details| {
                 let phases = details["timings_us"].as_object().context("no timings_us")?;
@@ -24,18 +24,19 @@ pub fn phases(field: &Field, rounds: usize) -> Result<Vec<Line>> {
     race.run(rounds)
 }
 
-pub fn private_memory(field: &Field, rounds: usize) -> Result<Vec<Line>> {
-    let sample =
-        |name: &str, pid| Ok(vec![(name.to_owned(), own_memory_kib(pid, &field.scratch)?.into())]);
-    let mut race = field.race()?;
-    if let Some(ramet) = &field.ramet {
+pub fn private_memory(contenders: &Contenders, rounds: usize) -> Result<Vec<Line>> {
+    let sample = |name: &str, pid| {
+        Ok(vec![(name.to_owned(), own_memory_kib(pid, &contenders.scratch)?.into())])
+    };
+    let mut race = contenders.race()?;
+    if let Some(ramet) = &contenders.ramet {
         race.enter_many("Ramet", move |_| {
             with_clone(ramet, |details| {
                 sample("Ramet", details["pid"].as_u64().context("no pid")?.try_into()?)
             })
         });
     }
-    for peer in field.peers.iter() {
+    for peer in contenders.peers.iter() {
         race.enter_many(peer.name(), move |_| {
             let guest = peer.clone_and_ask(Mode::Mmap, Question::PING)?;
             sample(peer.name(), guest.process.child.id())

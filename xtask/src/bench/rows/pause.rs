@@ -9,39 +9,41 @@ use anyhow::{Context, Result};
 use ramet_probe::Work;
 use tempfile::tempdir_in;
 
-use crate::bench::contenders::{BASE, Capture, Field, Ramet};
+use crate::bench::contenders::{BASE, Capture, Contenders, Ramet};
 use crate::bench::race::time;
-use crate::bench::report::Line;
+use crate::bench::row::Line;
 use crate::bench::workload::Question;
 
 const SNAPSHOT: &str = "paused";
 
-pub fn first(field: &Field, rounds: usize) -> Result<Vec<Line>> {
-    let mut race = field.race()?;
-    if let Some(ramet) = &field.ramet {
+pub fn first(contenders: &Contenders, rounds: usize) -> Result<Vec<Line>> {
+    let mut race = contenders.race()?;
+    if let Some(ramet) = &contenders.ramet {
         race.enter("Ramet", |_| {
             ramet.boot()?.save(SNAPSHOT)?;
             take_pause(ramet)
         });
     }
-    if let Some(firecracker) = &field.peers.firecracker {
+    if let Some(firecracker) = &contenders.peers.firecracker {
         race.enter("Firecracker", |_| {
-            let (mut vm, folder) = (firecracker.boot()?, tempdir_in(&field.scratch)?);
+            let mut vm = firecracker.boot()?;
+            let folder = tempdir_in(&contenders.scratch)?;
             time(|| vm.snapshot(Capture::Full, folder.path()))
         });
     }
-    if let Some(cloud_hypervisor) = &field.peers.cloud_hypervisor {
+    if let Some(cloud_hypervisor) = &contenders.peers.cloud_hypervisor {
         race.enter("Cloud Hypervisor", |_| {
-            let (mut vm, folder) = (cloud_hypervisor.boot()?, tempdir_in(&field.scratch)?);
+            let mut vm = cloud_hypervisor.boot()?;
+            let folder = tempdir_in(&contenders.scratch)?;
             time(|| vm.snapshot(folder.path()))
         });
     }
     race.run(rounds)
 }
 
-pub fn changed(field: &Field, rounds: usize) -> Result<Vec<Line>> {
-    let mut race = field.race()?;
-    if let Some(ramet) = &field.ramet {
+pub fn changed(contenders: &Contenders, rounds: usize) -> Result<Vec<Line>> {
+    let mut race = contenders.race()?;
+    if let Some(ramet) = &contenders.ramet {
         race.enter("Ramet", |round| {
             let vm = ramet.clone_of(BASE)?;
             vm.console()?.ask(Question::work(round))?;
@@ -49,13 +51,13 @@ pub fn changed(field: &Field, rounds: usize) -> Result<Vec<Line>> {
             take_pause(ramet)
         });
     }
-    if let Some(firecracker) = &field.peers.firecracker {
+    if let Some(firecracker) = &contenders.peers.firecracker {
         for (label, capture) in
             [("Firecracker, full", Capture::Full), ("Firecracker, diff", Capture::Diff)]
         {
             race.enter(label, move |round| {
                 let mut vm = firecracker.clone_for(capture, Question::work(round))?;
-                let folder = tempdir_in(&field.scratch)?;
+                let folder = tempdir_in(&contenders.scratch)?;
                 time(|| vm.snapshot(capture, folder.path()))
             });
         }
@@ -70,11 +72,12 @@ fn take_pause(ramet: &Ramet) -> Result<Duration> {
 }
 
 /// A booted guest writes 2 MiB between forks.
-pub fn forks(field: &Field, rounds: usize) -> Result<Vec<Line>> {
-    let mut race = field.race()?;
-    if let Some(ramet) = &field.ramet {
+pub fn forks(contenders: &Contenders, rounds: usize) -> Result<Vec<Line>> {
+    let mut race = contenders.race()?;
+    if let Some(ramet) = &contenders.ramet {
         race.enter_many("Ramet", |_| {
-            let (source, mut samples) = (ramet.boot()?, Vec::new());
+            let source = ramet.boot()?;
+            let mut samples = Vec::new();
             let mut console = source.console()?;
             for fork in 1..=20 {
                 console.probe.work(Work { seed: fork, ..Work::default() })?;

@@ -3,17 +3,17 @@
 use anyhow::Result;
 use ramet_probe::Work;
 
-use crate::bench::contenders::{BASE, Field, Mode};
+use crate::bench::contenders::{BASE, Contenders, Mode};
 use crate::bench::race::{millis, time};
-use crate::bench::report::Line;
+use crate::bench::row::Line;
 use crate::bench::workload::Question;
 
 /// Episodes come in loops, so each contender's turn is this many in a row.
 const EPISODES: usize = 5;
 
-pub fn rewind(field: &Field, rounds: usize) -> Result<Vec<Line>> {
-    let mut race = field.race()?;
-    if let Some(ramet) = &field.ramet {
+pub fn rewind(contenders: &Contenders, rounds: usize) -> Result<Vec<Line>> {
+    let mut race = contenders.race()?;
+    if let Some(ramet) = &contenders.ramet {
         for (pages, varied) in [("same pages", false), ("a fifth of the pages new", true)] {
             let vm = ramet.clone_of(BASE)?;
             let mut console = vm.console_by_api()?;
@@ -27,12 +27,13 @@ pub fn rewind(field: &Field, rounds: usize) -> Result<Vec<Line>> {
             });
         }
         let vm = ramet.clone_of(BASE)?;
-        let (mut console, question) = (vm.console()?, Question::work(0));
+        let mut console = vm.console()?;
+        let question = Question::work(0);
         race.enter_loop("Ramet, command line, same pages", EPISODES, move |_| {
             time(|| vm.restore(BASE).and_then(|()| console.ask(question)))
         });
     }
-    for peer in field.peers.iter() {
+    for peer in contenders.peers.iter() {
         race.enter_loop(&format!("{}, restore", peer.name()), EPISODES, move |_| {
             time(|| peer.clone_and_ask(Mode::Mmap, Question::work(0)))
         });
@@ -41,10 +42,11 @@ pub fn rewind(field: &Field, rounds: usize) -> Result<Vec<Line>> {
 }
 
 /// Each episode writes other pages and edits a page table. The rewind alone is timed.
-pub fn endurance(field: &Field, rounds: usize) -> Result<Vec<Line>> {
-    let Some(ramet) = &field.ramet else { return Ok(Vec::new()) };
+pub fn endurance(contenders: &Contenders, rounds: usize) -> Result<Vec<Line>> {
+    let Some(ramet) = &contenders.ramet else { return Ok(Vec::new()) };
     let vm = ramet.clone_of(BASE)?;
-    let (mut console, mut times) = (vm.console()?, Vec::new());
+    let mut console = vm.console()?;
+    let mut times = Vec::new();
     for seed in 0..rounds as u64 {
         console.probe.work(Work { seed, reads: 64, writes: 64, ..Work::default() })?;
         console.probe.map_window(seed % 1000)?;

@@ -2,15 +2,15 @@
 
 use anyhow::{Context, Result};
 
-use crate::bench::contenders::{BASE, Field, Ramet};
+use crate::bench::contenders::{BASE, Contenders, Ramet};
 use crate::bench::race::{Race, time};
-use crate::bench::report::Line;
+use crate::bench::row::Line;
 use crate::bench::workload::Question;
 
 const BURNERS: usize = 20;
 
-pub fn saturated(field: &Field, rounds: usize) -> Result<Vec<Line>> {
-    let Some(open) = &field.ramet else { return Ok(Vec::new()) };
+pub fn saturated(contenders: &Contenders, rounds: usize) -> Result<Vec<Line>> {
+    let Some(open) = &contenders.ramet else { return Ok(Vec::new()) };
     let last_cpu = std::thread::available_parallelism()?.get() - 1;
     let fenced = open.with("RAMET_CPU_FENCE", &format!("{}-{last_cpu}", last_cpu.min(1)));
     let eager = fenced.with("RAMET_ARM_AT_SPAWN", "true");
@@ -65,7 +65,8 @@ fn list(ramet: &Ramet, fence: &str, rounds: usize, last_cpu: usize) -> Result<Ve
 
 /// A CPU's idle time, and all its time.
 fn ticks(cpu: usize) -> Result<(f64, f64)> {
-    let (stat, name) = (std::fs::read_to_string("/proc/stat")?, format!("cpu{cpu} "));
+    let stat = std::fs::read_to_string("/proc/stat")?;
+    let name = format!("cpu{cpu} ");
     let line = stat.lines().find_map(|line| line.strip_prefix(&name)).context("no such CPU")?;
     // The last two, guest time, are counted in the first two as well.
     let fields =

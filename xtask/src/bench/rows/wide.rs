@@ -7,9 +7,9 @@ use ramet_manager::{Clones, Name};
 use ramet_probe::{Command, Pages, Work};
 use rustix::fs::{Advice, fadvise};
 
-use crate::bench::contenders::{BASE, Field, Mode, Ramet};
+use crate::bench::contenders::{BASE, Contenders, Mode, Ramet};
 use crate::bench::race::{Race, millis, time};
-use crate::bench::report::Line;
+use crate::bench::row::Line;
 use crate::bench::workload::Question;
 
 /// A snapshot of this shape with its first `filled` pages filled.
@@ -19,8 +19,8 @@ fn make(ramet: &Ramet, name: &str, cpus: &str, memory: &str, filled: u64) -> Res
     vm.save(name)
 }
 
-pub fn shapes(field: &Field, rounds: usize) -> Result<Vec<Line>> {
-    let Some(ramet) = &field.ramet else { return Ok(Vec::new()) };
+pub fn shapes(contenders: &Contenders, rounds: usize) -> Result<Vec<Line>> {
+    let Some(ramet) = &contenders.ramet else { return Ok(Vec::new()) };
     let mut race = Race::default();
     for (cpus, memory) in [("1", "128M"), ("1", "2G"), ("1", "16G"), ("4", "2G"), ("8", "2G")] {
         let name = format!("{memory}-{cpus}");
@@ -32,9 +32,10 @@ pub fn shapes(field: &Field, rounds: usize) -> Result<Vec<Line>> {
     race.run(rounds)
 }
 
-pub fn interfaces(field: &Field, rounds: usize) -> Result<Vec<Line>> {
-    let Some(ramet) = &field.ramet else { return Ok(Vec::new()) };
-    let (mut race, ping) = (field.race()?, Question::PING);
+pub fn interfaces(contenders: &Contenders, rounds: usize) -> Result<Vec<Line>> {
+    let Some(ramet) = &contenders.ramet else { return Ok(Vec::new()) };
+    let mut race = contenders.race()?;
+    let ping = Question::PING;
     race.enter("run, command line", |_| time(|| ramet.run(BASE, Mode::Mmap, ping)));
     race.enter("run, Rust API", |_| time(|| ramet.run_by_api(BASE, ping)));
     race.enter("fork with 2 MiB changed, Rust API", |round| {
@@ -46,7 +47,7 @@ pub fn interfaces(field: &Field, rounds: usize) -> Result<Vec<Line>> {
 }
 
 /// Peers take part here, since the patterns are the guest's own.
-pub fn patterns(field: &Field, rounds: usize) -> Result<Vec<Line>> {
+pub fn patterns(contenders: &Contenders, rounds: usize) -> Result<Vec<Line>> {
     let work = |reads, writes| Question::of(Work { reads, writes, ..Work::default() });
     let in_order = Pages { first: 0, count: 16384 };
     let mut lines = Vec::new();
@@ -59,8 +60,8 @@ pub fn patterns(field: &Field, rounds: usize) -> Result<Vec<Line>> {
         ),
         ("64 MiB written in order", Question { command: Command::Fill(in_order, 2), answer: None }),
     ] {
-        let mut race = field.race()?;
-        for contender in field.supporting(Mode::Mmap) {
+        let mut race = contenders.race()?;
+        for contender in contenders.supporting(Mode::Mmap) {
             race.enter(&format!("{pattern}: {}", contender.name()), move |_| {
                 time(|| contender.clone_and_ask(Mode::Mmap, question))
             });
@@ -70,9 +71,9 @@ pub fn patterns(field: &Field, rounds: usize) -> Result<Vec<Line>> {
     Ok(lines)
 }
 
-pub fn cold(field: &Field, rounds: usize) -> Result<Vec<Line>> {
-    let mut race = field.race()?;
-    for contender in field.supporting(Mode::Mmap) {
+pub fn cold(contenders: &Contenders, rounds: usize) -> Result<Vec<Line>> {
+    let mut race = contenders.race()?;
+    for contender in contenders.supporting(Mode::Mmap) {
         race.enter(contender.name(), move |round| {
             let memory = contender.memory_file()?;
             fadvise(File::open(&memory)?, 0, None, Advice::DontNeed)?;
@@ -81,15 +82,15 @@ pub fn cold(field: &Field, rounds: usize) -> Result<Vec<Line>> {
     }
     let lines = race.run(rounds)?;
     // Later rows are of a warm cache.
-    for contender in field.supporting(Mode::Mmap) {
+    for contender in contenders.supporting(Mode::Mmap) {
         std::io::copy(&mut File::open(contender.memory_file()?)?, &mut std::io::sink())?;
     }
     Ok(lines)
 }
 
-pub fn commands(field: &Field, rounds: usize) -> Result<Vec<Line>> {
-    let Some(ramet) = &field.ramet else { return Ok(Vec::new()) };
-    let archive = field.scratch.join("archive");
+pub fn commands(contenders: &Contenders, rounds: usize) -> Result<Vec<Line>> {
+    let Some(ramet) = &contenders.ramet else { return Ok(Vec::new()) };
+    let archive = contenders.scratch.join("archive");
     let archive = archive.to_str().context("the scratch folder's name is not UTF-8")?;
     let mut race = Race::default();
     for (size, memory, filled) in [("64 MiB", "512M", 16384), ("640 MiB", "5G", 163_840)] {
@@ -115,9 +116,11 @@ pub fn commands(field: &Field, rounds: usize) -> Result<Vec<Line>> {
     race.run(rounds)
 }
 
-pub fn store(field: &Field, rounds: usize) -> Result<Vec<Line>> {
-    let Some(ramet) = &field.ramet else { return Ok(Vec::new()) };
-    let (api, base, mut lines) = (&ramet.api, BASE.parse()?, Vec::new());
+pub fn store(contenders: &Contenders, rounds: usize) -> Result<Vec<Line>> {
+    let Some(ramet) = &contenders.ramet else { return Ok(Vec::new()) };
+    let api = &ramet.api;
+    let base = BASE.parse()?;
+    let mut lines = Vec::new();
     let mut names = Vec::<Name>::new();
     let mut measure = || {
         for count in [10, 1000] {
