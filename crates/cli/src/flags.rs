@@ -232,7 +232,7 @@ impl ExecFlags {
             env: env.collect(),
             workdir: self.workdir.clone(),
             user: self.user.clone(),
-            terminal: self.tty.then(crate::session::terminal_size),
+            terminal: self.tty.then(crate::terminal::terminal_size),
             timeout: self.timeout,
             ..Default::default()
         }

@@ -8,6 +8,7 @@ mod manual;
 mod output;
 mod roles;
 mod session;
+mod terminal;
 mod wording;
 
 use std::io::Write;

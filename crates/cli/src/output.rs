@@ -68,7 +68,9 @@ pub fn started(vms: &[VmInfo]) -> Result<()> {
     if let Some(first) = vms.first() {
         warn_of_fallback(first);
     }
-    vms.iter().for_each(tell_picked_ports);
+    for vm in vms {
+        tell_picked_ports(vm);
+    }
     vms.iter().try_for_each(|vm| line(&vm.name))
 }
 

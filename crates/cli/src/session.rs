@@ -5,20 +5,13 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::{Result, anyhow};
-use ramet_manager::{Ending, Event, Name, Process, Ramet, Stop, TerminalSize, Throwaway};
+use ramet_manager::{Ending, Event, Name, Process, Ramet, Stop, Throwaway};
 use rustix::termios::{self, LocalModes, OptionalActions, Termios};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGWINCH};
 
+use crate::flags::ExecFlags;
 use crate::output;
-
-pub fn terminal_size() -> TerminalSize {
-    let size = termios::tcgetwinsize(io::stdout()).or_else(|_| termios::tcgetwinsize(io::stdin()));
-    let size = size.ok().filter(|size| size.ws_row > 0 && size.ws_col > 0);
-    size.map_or(TerminalSize { rows: 24, columns: 80 }, |size| TerminalSize {
-        rows: size.ws_row,
-        columns: size.ws_col,
-    })
-}
+use crate::terminal::terminal_size;
 
 /// What must be undone however the session ends.
 #[derive(Default)]
@@ -76,20 +69,21 @@ impl Session {
     }
 
     /// Returns the command's exit code.
-    pub fn command(self, process: Process, stdin: bool, tty: bool) -> Result<u8> {
-        self.command_then(process, stdin, tty, || None)
+    pub fn command(self, process: Process, flags: &ExecFlags) -> Result<u8> {
+        self.command_then(process, flags, || None)
     }
 
     /// `last` runs after the command, while the VM is still there, and may give an exit code for a success.
     pub fn command_then(
         self,
         mut process: Process,
-        stdin: bool,
-        tty: bool,
+        flags: &ExecFlags,
         last: impl FnOnce() -> Option<u8>,
     ) -> Result<u8> {
-        if stdin {
-            self.take_terminal(tty, LocalModes::empty())?;
+        if flags.interactive {
+            if flags.tty {
+                self.take_terminal(LocalModes::empty())?;
+            }
             forward_stdin(process.stdin()?);
         }
         let exit = loop {
@@ -118,7 +112,7 @@ impl Session {
 
     /// Lasts until the guest stops. Ctrl-C still signals us, since nothing else would end it.
     pub fn console(self, mut console: UnixStream) -> Result<u8> {
-        self.take_terminal(true, LocalModes::ISIG)?;
+        self.take_terminal(LocalModes::ISIG)?;
         forward_stdin(console.try_clone()?);
         let mut buffer = [0; 16 << 10];
         while let Ok(count @ 1..) = console.read(&mut buffer) {
@@ -132,8 +126,8 @@ impl Session {
         }
     }
 
-    fn take_terminal(&self, wanted: bool, keep: LocalModes) -> Result<()> {
-        if wanted && io::stdin().is_terminal() {
+    fn take_terminal(&self, keep: LocalModes) -> Result<()> {
+        if io::stdin().is_terminal() {
             let before = termios::tcgetattr(io::stdin())?;
             let mut raw = before.clone();
             raw.make_raw();

@@ -61,7 +61,9 @@ impl Serial {
 
     pub fn write(&mut self, register: u8, data: &[u8]) {
         // Neither the line nor the output can fail.
-        data.iter().for_each(|byte| _ = self.uart.write(register, *byte));
+        for byte in data {
+            _ = self.uart.write(register, *byte);
+        }
     }
 
     /// Offers input, and returns how much the FIFO took. If that was not all, the notifier is called when
@@ -83,8 +85,8 @@ impl Serial {
 
     /// Raises the interrupt again if one was pending, so that output goes on.
     pub fn load(&mut self, from: &Sections) -> ramet_snapshot::Result<()> {
-        let (irq, notifier) =
-            (self.uart.interrupt_evt().clone(), self.uart.events().notifier.clone());
+        let irq = self.uart.interrupt_evt().clone();
+        let notifier = self.uart.events().notifier.clone();
         let output = Output { bytes: self.take_output(), notifier: notifier.clone() };
         self.uart = vm_superio::Serial::from_state(
             &from.get::<State>()?.0,

@@ -62,11 +62,11 @@ impl SingleThreaded {
         keep.sort_unstable();
         let mut first = 3;
         for kept in keep.into_iter().chain([u32::MAX]) {
-            // SAFETY: the caller's promise.
-            if first < kept
-                && unsafe { libc::syscall(libc::SYS_close_range, first, kept - 1, 0) } != 0
-            {
-                return Err(io::Error::last_os_error());
+            if first < kept {
+                // SAFETY: the caller's promise.
+                if unsafe { libc::syscall(libc::SYS_close_range, first, kept - 1, 0) } != 0 {
+                    return Err(io::Error::last_os_error());
+                }
             }
             first = first.max(kept.saturating_add(1));
         }

@@ -55,7 +55,9 @@ pub fn xtask_inside(
 
 fn config(binary: PathBuf, home: &Path) -> Result<Config> {
     let mut config = Config::load_from(home)?;
-    (config.binary, config.host, config.emulated_memory_mib) = (binary, HostKind::Emulated, 8192);
+    config.binary = binary;
+    config.host = HostKind::Emulated;
+    config.emulated_memory_mib = 8192;
     Ok(config)
 }
 

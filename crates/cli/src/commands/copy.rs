@@ -19,7 +19,8 @@ pub struct Cp {
 
 impl Cp {
     pub fn run(self, ramet: &Ramet) -> Result<()> {
-        let (source, destination) = (&self.source, &self.destination);
+        let source = &self.source;
+        let destination = &self.destination;
         Ok(match (in_vm(source), in_vm(destination)) {
             (None, Some(_)) if source == "-" && io::stdin().is_terminal() => {
                 bail!("pipe a tar archive in")

@@ -14,16 +14,18 @@ const SCRIBBLE: &str = "hostname >> /mine; hostname >> /dev/shm/mine";
 const REPORT: &str = "echo $(cat /state /mine /dev/shm/mine) $(stat -c %s /dev/shm/model)";
 
 /// Removes what the demo made, however it ends.
-struct Made<'a> {
+struct Cleanup<'a> {
     ramet: &'a Ramet,
     vms: Vec<Name>,
     snapshot: Name,
 }
 
-impl Drop for Made<'_> {
+impl Drop for Cleanup<'_> {
     fn drop(&mut self) {
         let _step = self.ramet.progress().step("tidying up");
-        self.vms.iter().for_each(|vm| _ = self.ramet.remove(vm, true));
+        for vm in &self.vms {
+            _ = self.ramet.remove(vm, true);
+        }
         _ = self.ramet.remove_snapshot(&self.snapshot);
     }
 }
@@ -49,7 +51,7 @@ pub fn run(mut config: Config) -> Result<()> {
 
 fn show(ramet: &Ramet) -> Result<()> {
     let base: Name = format!("demo-{}", std::process::id()).parse()?;
-    let mut made = Made { ramet, vms: Vec::new(), snapshot: base.clone() };
+    let mut cleanup = Cleanup { ramet, vms: Vec::new(), snapshot: base.clone() };
     let shell = |vm: &Name, script: &str| -> Result<String> {
         let command =
             Exec { argv: ["sh", "-c", script].map(Into::into).into(), ..Default::default() };
@@ -58,7 +60,7 @@ fn show(ramet: &Ramet) -> Result<()> {
 
     let guest = Guest::Linux { image: "builtin".into(), kernel: None };
     let booted = ramet.boot(&base, &guest, &Default::default(), Default::default())?;
-    made.vms.push(base.clone());
+    cleanup.vms.push(base.clone());
     output::line(format_args!(
         "1. Booted Linux with {} in {}.",
         size(booted.memory_bytes),
@@ -69,14 +71,15 @@ fn show(ramet: &Ramet) -> Result<()> {
         "2. Warmed it: 16 MiB of data in memory, and the random word {state} on disk."
     ))?;
     let snapshot = ramet.save(&base, &base, false)?;
-    let (pause, stored) = (micros(snapshot.pause_us), size(snapshot.stored_bytes));
+    let pause = micros(snapshot.pause_us);
+    let stored = size(snapshot.stored_bytes);
     output::line(format_args!("3. Saved a snapshot of {stored}, pausing it for {pause}."))?;
 
     let started = Instant::now();
     let mut clones = Vec::new();
     for _ in 0..CLONES {
         let clone = ramet.clone_snapshot(&base, Clones::Count(1), Default::default())?.remove(0);
-        made.vms.push(clone.name.clone());
+        cleanup.vms.push(clone.name.clone());
         clones.push(clone.name);
     }
     output::line(format_args!(
@@ -87,8 +90,8 @@ fn show(ramet: &Ramet) -> Result<()> {
     let step = ramet.progress().step("writing the same files in every clone");
     clones.iter().try_for_each(|clone| shell(clone, SCRIBBLE).map(drop))?;
     let rows = clones.iter().map(|clone| {
-        let (seen, expected) =
-            (shell(clone, REPORT)?, format!("{state} {clone} {clone} {}", 16 << 20));
+        let seen = shell(clone, REPORT)?;
+        let expected = format!("{state} {clone} {clone} {}", 16 << 20);
         ensure!(seen == expected, "{clone} saw {seen:?}, and not {expected:?}");
         let info = ramet.inspect(clone)?;
         let private = size(info.usage.as_ref().map_or(0, |usage| usage.private_bytes));

@@ -47,7 +47,8 @@ impl Command {
             }
             Self::Stop => _ = ramet.stop_emulator()?,
             Self::Status(format) => {
-                let (host, emulator) = (ramet.config().host, ramet.emulator_status()?);
+                let host = ramet.config().host;
+                let emulator = ramet.emulator_status()?;
                 if format.json {
                     return output::json(
                         &serde_json::json!({ "host": host, "emulator": emulator }),

@@ -203,7 +203,7 @@ impl Command {
             }
             Self::Gc { dry_run } => ramet.gc(dry_run)?.iter().try_for_each(output::line),
             Self::Completions { .. } | Self::Manual { .. } | Self::Serve(_) | Self::Demo => {
-                unreachable!("`run` has seen to it")
+                unreachable!("`run` has handled it")
             }
         }
         .map(|()| 0)

@@ -36,7 +36,6 @@ impl Run {
         let has_command = !self.argv.is_empty();
         let command =
             ramet_manager::Exec { program: Program::Entrypoint, ..self.exec.command(self.argv) };
-        let stdin = self.exec.interactive;
         let timeout = command.timeout;
         // With files to copy in first, the command cannot be the one that waits for the guest.
         let nothing = ramet_manager::Exec {
@@ -45,7 +44,7 @@ impl Run {
             ..Default::default()
         };
         let first = if self.copies.any_in() { &nothing } else { &command };
-        let input = stdin || self.exec.tty;
+        let input = self.exec.interactive || self.exec.tty;
         let start = |snapshot: &Name, options| ramet.run(snapshot, options, first.clone(), input);
 
         let run = start_from(ramet, &self.source, self.cpus, options, start)?;
@@ -64,8 +63,7 @@ impl Run {
                         drop(process.stdin()?);
                     }
                 }
-                session
-                    .command_then(process, stdin, self.exec.tty, || self.copies.copy_out(ramet, vm))
+                session.command_then(process, &self.exec, || self.copies.copy_out(ramet, vm))
             }
             FirstStream::Console(_) if has_command || timeout.is_some() || self.copies.any() => {
                 bail!(
@@ -144,5 +142,5 @@ pub fn attend(process: Process, flags: &ExecFlags, vm: Option<(Ramet, Name)>) ->
     if !flags.interactive && !flags.tty {
         drop(process.stdin()?);
     }
-    Session::begin(None, vm.filter(|_| flags.tty))?.command(process, flags.interactive, flags.tty)
+    Session::begin(None, vm.filter(|_| flags.tty))?.command(process, flags)
 }

@@ -189,7 +189,7 @@ impl Disk {
             let mut next = changed.start;
             // What changed and has no data was discarded, and need not be read to be known as zero.
             let written = self.written.within(changed.clone());
-            for data in written.ranges().chain([changed.end..changed.end]) {
+            for data in written.ranges().chain(std::iter::once(changed.end..changed.end)) {
                 self.capture_unwritten(next..data.start, &mut stream)?;
                 next = data.end;
                 stream.copy(data, |first, buffer| self.read(first, buffer))?;

@@ -26,7 +26,9 @@ impl Device for Balloon {
     fn notify(&mut self, index: usize, queues: &mut [Queue]) -> Result<(), Broken> {
         let served = queues[index].serve_all(|request| {
             if index == REPORTS {
-                request.ranges().for_each(|range| request.ram.discard(range));
+                for range in request.ranges() {
+                    request.ram.discard(range);
+                }
             }
             Ok(0)
         });

@@ -45,7 +45,8 @@ impl Console {
 
     /// Gives the guest as much of `bytes` as it has room for, and returns how much that was.
     pub fn send(&mut self, queues: &mut [Queue], bytes: &[u8]) -> Result<usize, Broken> {
-        let (queue, mut sent) = (&mut queues[TO_GUEST], 0);
+        let queue = &mut queues[TO_GUEST];
+        let mut sent = 0;
         while self.state.open && sent < bytes.len() {
             let served = queue.serve_one(|request| {
                 // An empty buffer would let a guest keep us here.
@@ -68,7 +69,8 @@ impl Console {
 
     /// What the guest has written.
     pub fn receive(&mut self, queues: &mut [Queue]) -> Result<Vec<u8>, Broken> {
-        let (queue, mut bytes) = (&mut queues[FROM_GUEST], Vec::new());
+        let queue = &mut queues[FROM_GUEST];
+        let mut bytes = Vec::new();
         let count = queue.serve_all(|request| {
             let mut reader = request.reader()?;
             if reader.available_bytes() > MAX_BUFFER {
@@ -99,7 +101,8 @@ impl Console {
         })?;
         while let Some(&event) = events.front() {
             let name = if event == PORT_NAME { ramet_protocol::PORT_NAME } else { "" };
-            let (port, value) = (0u32.to_le_bytes(), 1u16.to_le_bytes());
+            let port = 0u32.to_le_bytes();
+            let value = 1u16.to_le_bytes();
             let message = [&port[..], &event.to_le_bytes(), &value, name.as_bytes()].concat();
             if !queues[CONTROL_TO_GUEST]
                 .serve_one(|request| Ok(request.writer()?.write(&message)?))?
@@ -121,7 +124,8 @@ impl Device for Console {
     type State = State;
 
     fn config(&self) -> Vec<u8> {
-        let (columns_and_rows, ports) = (0u32, 1);
+        let columns_and_rows = 0u32;
+        let ports = 1;
         [columns_and_rows, ports].map(u32::to_le_bytes).concat()
     }
 

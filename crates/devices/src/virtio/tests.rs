@@ -16,12 +16,14 @@ fn survives_noise<D: Device>(device: D, pump: impl Fn(&mut D, &mut [Queue]) -> R
     let transport = Transport::new(device, &ram, Ioapic::new(|_| {}).line(5));
     let set = |register, value: u32| transport.write(register, &value.to_le_bytes());
     let mut random = fastrand::Rng::with_seed(3);
-    let (mut broken, mut served) = (0, 0);
+    let mut broken = 0;
+    let mut served = 0;
     for _ in 0..2000 {
         let queue = random.u32(..u32::try_from(D::QUEUE_SIZES.len()).unwrap());
         let mut word = |likely: u64| if random.u8(..16) == 0 { random.u64(..) } else { likely };
         for index in 0..8 {
-            let (flags, length) = (word(if index == 0 { 1 } else { 2 }), word(16 << (index % 9)));
+            let flags = word(if index == 0 { 1 } else { 2 });
+            let length = word(16 << (index % 9));
             let descriptor = [word(0x8000), length & 0xffff_ffff | flags << 32 | word(1) << 48];
             ram.guest().write_obj(descriptor, GuestAddress(0x1000 + 16 * index)).unwrap();
         }

@@ -144,7 +144,9 @@ impl<D: Device> Inner<D> {
             VIRTIO_MMIO_INTERRUPT_ACK => self.registers.interrupts &= !value,
             VIRTIO_MMIO_STATUS if value == 0 => {
                 self.registers = Registers::default();
-                self.queues.iter_mut().for_each(|queue| queue.ring.reset());
+                for queue in &mut self.queues {
+                    queue.ring.reset();
+                }
                 self.device.load(D::State::default());
             }
             VIRTIO_MMIO_STATUS => {

@@ -34,14 +34,16 @@ pub fn tables(vcpus: u8, layout: &Layout, virtio_devices: u8) -> (Vec<u8>, Vec<u
         .dsdt_64(place(&dsdt(layout, virtio_devices)))
         .flag(Flags::HwReducedAcpi)
         .flag(Flags::ResetRegSup);
-    (fadt.sleep_control_reg, fadt.sleep_status_reg) =
-        (port(map::SLEEP_PORT), port(map::SLEEP_PORT));
-    (fadt.reset_reg, fadt.reset_value) = (port(map::RESET_PORT), map::RESET_VALUE);
+    fadt.sleep_control_reg = port(map::SLEEP_PORT);
+    fadt.sleep_status_reg = port(map::SLEEP_PORT);
+    fadt.reset_reg = port(map::RESET_PORT);
+    fadt.reset_value = map::RESET_VALUE;
     fadt.iapc_boot_arch = NO_VGA_NO_RTC.into();
 
     let mut madt = MADT::new(OEM, TABLE_ID, 1, LocalInterruptController::Address(map::LOCAL_APIC));
-    (0..vcpus)
-        .for_each(|id| madt.add_structure(ProcessorLocalApic::new(id, id, EnabledStatus::Enabled)));
+    for id in 0..vcpus {
+        madt.add_structure(ProcessorLocalApic::new(id, id, EnabledStatus::Enabled));
+    }
     madt.add_structure(IoApic::new(0, map::IOAPIC, 0));
 
     let mut xsdt = XSDT::new(OEM, TABLE_ID, 1);
@@ -68,7 +70,9 @@ impl FromIterator<Self> for Encoded {
 
 fn encode(terms: &[&dyn Aml]) -> Encoded {
     let mut bytes = Vec::new();
-    terms.iter().for_each(|term| term.to_aml_bytes(&mut bytes));
+    for term in terms {
+        term.to_aml_bytes(&mut bytes);
+    }
     Encoded(bytes)
 }
 
@@ -126,7 +130,8 @@ fn dsdt(layout: &Layout, virtio_devices: u8) -> Sdt {
 /// A memory device for each step that RAM can still grow by, and the code that announces new ones.
 /// `PLUG` is the number of steps that are there, and `SEEN` of those that have been announced.
 fn growth(layout: &Layout) -> (Encoded, Encoded) {
-    let (plugged, seen) = (Path::new("PLUG"), Path::new("SEEN"));
+    let plugged = Path::new("PLUG");
+    let seen = Path::new("SEEN");
     let present = layout.added / GROWTH_STEP;
     let steps = || (0u64..).zip(layout.growth_steps()).filter(|(step, _)| *step >= present);
     let name = |step: u64| format!("M{step:03X}");

@@ -98,7 +98,8 @@ fn load_elf(ram: &Ram, mut file: &File, room: Range<u64>) -> Result<(u32, u64)> 
     let elf = &ReadCache::new(file);
     let header = FileHeader64::<LE>::parse(elf).map_err(|_| bad("it is not a 64-bit ELF file"))?;
     let cut_short = || bad("the file is cut short; copy or download it again");
-    let (mut entry, mut end) = (None, room.start);
+    let mut entry = None;
+    let mut end = room.start;
     for segment in header.program_headers(LE, elf).map_err(|_| cut_short())? {
         if let Some(mut notes) = segment.notes(LE, elf).map_err(|_| cut_short())? {
             while let Ok(Some(note)) = notes.next() {

@@ -33,7 +33,7 @@ pub fn main(lifeline: UnixStream) -> ! {
             status::exit(&error);
         }
     };
-    // This overlaps with the manager's arming, and no request is read before it.
+    // This runs while the manager sets the VM's limits. No request is read before it.
     if let Err(error) = seccomp::filter_thread(Role::Main { status: status::descriptor() }) {
         status::exit(&error.into());
     }

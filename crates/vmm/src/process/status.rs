@@ -15,9 +15,9 @@ use crate::stop::Stop;
 
 static STATUS: OnceLock<File> = OnceLock::new();
 /// Complete before any layer is touched, so that the signal handler never finds it locked.
-static LAYERS: Mutex<Vec<Watched>> = Mutex::new(Vec::new());
+static LAYERS: Mutex<Vec<WatchedLayer>> = Mutex::new(Vec::new());
 
-struct Watched {
+struct WatchedLayer {
     file: File,
     data_bytes: u64,
     stop: Stop,
@@ -25,7 +25,7 @@ struct Watched {
     encoded: Vec<u8>,
 }
 
-impl Watched {
+impl WatchedLayer {
     fn is_cut_short(&self) -> bool {
         rustix::fs::fstat(&self.file)
             .is_ok_and(|stat| stat.st_size.cast_unsigned() < self.data_bytes)
@@ -50,8 +50,9 @@ pub fn watch(layer: &Layer) -> std::io::Result<()> {
     let stop = Stop::Failed(format!("{} was cut short while the VM was using it", layer.name()));
     let mut encoded = Vec::new();
     wire::encode(&stop, &mut encoded);
-    let (file, data_bytes) = (layer.file().try_clone()?, layer.slots() * PAGE);
-    LAYERS.lock().expect("no holder panics").push(Watched { file, data_bytes, stop, encoded });
+    let file = layer.file().try_clone()?;
+    let data_bytes = layer.slots() * PAGE;
+    LAYERS.lock().expect("no holder panics").push(WatchedLayer { file, data_bytes, stop, encoded });
     Ok(())
 }
 

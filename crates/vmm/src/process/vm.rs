@@ -203,7 +203,7 @@ impl Vm {
         let started = Instant::now();
         let was_paused = self.paused;
         self.freeze()?;
-        self.set_vcpus_running(false);
+        self.pause_vcpus();
         let state = self.write_out(capture, published);
         self.paused = true;
         let stay_paused = was_paused || (capture.stay_paused && state.is_ok());
@@ -218,7 +218,7 @@ impl Vm {
     }
 
     pub fn rewind(&mut self, generation: Generation) -> Result<()> {
-        self.set_vcpus_running(false);
+        self.pause_vcpus();
         self.check_mapped_layers()?;
         self.review_hint();
         let restored = self.restored.as_ref().expect("a VM that can rewind was restored");
@@ -239,7 +239,7 @@ impl Vm {
 
     /// Stops the guest, and hands over what it has already said and written.
     pub fn wind_down(&mut self) {
-        self.set_vcpus_running(false);
+        self.pause_vcpus();
         let board = self.machine.board();
         let deadline = Instant::now() + DRAIN_TIMEOUT;
         self.console.pump(board, &Ready::default());
@@ -315,7 +315,11 @@ impl Vm {
         if let Some(stop) = board.stopped() {
             return Err(Error::Stopped(stop.clone()));
         }
-        self.set_vcpus_running(!self.paused && !self.console.is_congested());
+        if self.paused || self.console.is_congested() {
+            self.pause_vcpus();
+        } else {
+            self.resume_vcpus();
+        }
         Ok(())
     }
 
@@ -325,7 +329,7 @@ impl Vm {
         if working_set.has_more() && ready.is_empty() {
             // This stops the guest, so it comes last: a clone that does less has ended by now.
             if let Some(addresses) = working_set.populate_more() {
-                self.set_vcpus_running(false);
+                self.pause_vcpus();
                 self.machine.pre_fault(&addresses);
                 self.pump(ready)?;
             }
@@ -353,14 +357,18 @@ impl Vm {
         }
     }
 
-    fn set_vcpus_running(&mut self, running: bool) {
-        match (std::mem::replace(&mut self.vcpus_running, running), running) {
-            (false, true) => self.machine.resume(),
-            (true, false) => {
-                self.machine.pause();
-                self.console.pump(self.machine.board(), &Ready::default());
-            }
-            _ => {}
+    fn resume_vcpus(&mut self) {
+        if !self.vcpus_running {
+            self.vcpus_running = true;
+            self.machine.resume();
+        }
+    }
+
+    fn pause_vcpus(&mut self) {
+        if self.vcpus_running {
+            self.vcpus_running = false;
+            self.machine.pause();
+            self.console.pump(self.machine.board(), &Ready::default());
         }
     }
 

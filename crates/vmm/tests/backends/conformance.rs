@@ -209,7 +209,9 @@ fn a_write_to_read_only_memory_ends_the_vm_whether_or_not_it_was_read_first(case
     for read_first in [false, true] {
         let options = Options { read_only: vec![protected.clone()], ..options(case.registration) };
         let mut probe = case.snapshot.restore(&case.hypervisor.with_options(options), 0).unwrap();
-        [99, 101].into_iter().for_each(|neighbour| probe.poke(neighbour, 9).unwrap());
+        for neighbour in [99, 101] {
+            probe.poke(neighbour, 9).unwrap();
+        }
         if read_first {
             assert_eq!(probe.peek(100).unwrap(), Some(SEED));
         }

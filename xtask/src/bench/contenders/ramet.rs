@@ -41,7 +41,8 @@ impl Ramet {
     pub fn prepare(binary: Option<&Path>, probe: &Payload, home: PathBuf) -> Result<Self> {
         let binary = self::binary(binary)?;
         let mut config = Config::load_from(&home)?;
-        (config.binary, config.host) = (binary.clone(), HostKind::Native);
+        config.binary = binary.clone();
+        config.host = HostKind::Native;
         let api = ramet_manager::Ramet::open(config)?;
         let this = Self { settings: Vec::new(), binary, probe: probe.clone(), home, api };
         this.boot()?.save(BASE)?;

@@ -145,8 +145,9 @@ impl Partition {
         let fd = self.vm()?.create_vcpu(vp.into())?;
         let mut cpuid = self.kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?;
         const TSC_DEADLINE: u32 = 1 << 24;
-        let first_leaf = cpuid.as_mut_slice().iter_mut().filter(|leaf| leaf.function == 1);
-        first_leaf.for_each(|leaf| leaf.ecx |= TSC_DEADLINE);
+        if let Some(leaf) = cpuid.as_mut_slice().iter_mut().find(|leaf| leaf.function == 1) {
+            leaf.ecx |= TSC_DEADLINE;
+        }
         fd.set_cpuid2(&cpuid)?;
         lock(&self.processors).insert(vp, Arc::new(Processor::new(fd)));
         Ok(())

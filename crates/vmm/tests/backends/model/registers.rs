@@ -166,7 +166,8 @@ impl Core {
             match file.place(name)? {
                 Place::Word(word) => *word = value.try_into()?,
                 Place::Segment(segment) => {
-                    (segment.base, segment.limit) = (bits(value, 0, 64), bits(value, 64, 32));
+                    segment.base = bits(value, 0, 64);
+                    segment.limit = bits(value, 64, 32);
                     segment.selector = bits(value, 96, 16);
                     for (field, first, width) in attributes(segment) {
                         *field = bits(value, 112 + first, width);
@@ -174,19 +175,22 @@ impl Core {
                     segment.unusable = 1 - segment.present;
                 }
                 Place::Table(table) => {
-                    (table.base, table.limit) = (bits(value, 64, 64), bits(value, 48, 16))
+                    table.base = bits(value, 64, 64);
+                    table.limit = bits(value, 48, 16);
                 }
                 Place::Interruption(kvm_vcpu_events { interrupt, exception, .. }) => {
                     let kind = value & 0xf;
                     let vector = bits(value, 16, 8);
-                    (interrupt.injected, interrupt.nr) = ((kind == 1).into(), vector);
-                    (exception.injected, exception.nr) = ((kind == 7).into(), vector);
+                    interrupt.injected = (kind == 1).into();
+                    interrupt.nr = vector;
+                    exception.injected = (kind == 7).into();
+                    exception.nr = vector;
                     exception.has_error_code = bits(value, 4, 1);
                     exception.error_code = bits(value, 32, 32);
                 }
                 Place::Blocking(events) => {
-                    (events.interrupt.shadow, events.nmi.masked) =
-                        (bits(value, 0, 1), bits(value, 1, 1));
+                    events.interrupt.shadow = bits(value, 0, 1);
+                    events.nmi.masked = bits(value, 1, 1);
                 }
                 Place::Activity => activity = Some(value),
                 Place::Msr(index) => {
