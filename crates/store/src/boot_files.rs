@@ -1,33 +1,40 @@
-//! The kernels and initrds that VMs boot from. Each is named after its contents.
+//! The kernels and initrds that VMs boot from. Beside each is a file with its hash.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use ramet_core::Name;
+use ramet_core::{Name, found};
 
+use crate::checked::CheckedLayers;
 use crate::error::{Context, Result};
 use crate::folder::Folder;
 
 #[derive(Debug)]
 pub struct BootFileStore {
     pub(crate) path: PathBuf,
+    checked: CheckedLayers,
 }
 
 impl BootFileStore {
     pub(crate) fn new(home: &Path) -> Self {
-        Self { path: home.join("blobs") }
+        Self { path: home.join("blobs"), checked: CheckedLayers::new(home) }
     }
 
     pub fn open(&self, name: &Name) -> Result<File> {
-        File::open(self.path.join(name.as_str()))
-            .cannot("find the kernel that this VM booted, which archives do not carry")
+        let path = self.path.join(name.as_str());
+        let file = File::open(&path)
+            .cannot("find the kernel that this VM booted, which archives do not carry")?;
+        self.check(name, &file).cannot(format_args!("boot from {}", path.display()))?;
+        Ok(file)
     }
 
-    /// Also marks the file as wanted, so that `gc` leaves it until a VM names it.
+    /// Whether it is there and sound. Also marks it as wanted, so that `gc` leaves it until a VM
+    /// names it.
     pub fn contains(&self, name: &Name) -> bool {
-        self.open(name).is_ok_and(|file| file.set_modified(SystemTime::now()).is_ok())
+        let mark = || File::open(self.path.join(hash_file(name)))?.set_modified(SystemTime::now());
+        mark().is_ok() && self.open(name).is_ok()
     }
 
     pub fn put(&self, name: &Name, size: u64, input: &mut dyn Read) -> Result<()> {
@@ -38,9 +45,60 @@ impl BootFileStore {
             if io::copy(&mut input.take(size), &mut file)? != size {
                 return Err(io::Error::from(io::ErrorKind::UnexpectedEof));
             }
+            let mut hash = folder.scratch()?;
+            hash.write_all(hash_of(&file)?.as_bytes())?;
             file.sync_all()?;
+            hash.sync_all()?;
+
+            folder.remove_file(&hash_file(name))?;
+            folder.adopt(&hash, &hash_file(name))?;
+            // A sound copy stays, since another command may be about to boot from it.
+            if self.open(name).is_err() {
+                folder.remove_file(name.as_str())?;
+                self.checked.insert_new(&file)?;
+            }
             folder.adopt(&file, name.as_str())
         };
         put().cannot("store the kernel")
     }
+
+    /// How long ago it was stored, or last marked as wanted.
+    pub(crate) fn age(&self, name: &Name) -> Option<Duration> {
+        let status = self.path.join(hash_file(name)).metadata();
+        let status = status.or_else(|_| self.path.join(name.as_str()).metadata()).ok()?;
+        status.modified().ok()?.elapsed().ok()
+    }
+
+    pub(crate) fn remove(&self, name: &Name) -> io::Result<()> {
+        found(std::fs::remove_file(self.path.join(hash_file(name))))?;
+        found(std::fs::remove_file(self.path.join(name.as_str()))).map(drop)
+    }
+
+    /// The first release stored no hash, so its files pass.
+    fn check(&self, name: &Name, file: &File) -> io::Result<()> {
+        let stamp = self.checked.stamp(file)?;
+        if self.checked.contains(stamp) {
+            return Ok(());
+        }
+        let Some(expected) = found(std::fs::read(self.path.join(hash_file(name))))? else {
+            return Ok(());
+        };
+        if hash_of(file)? != expected[..] {
+            return Err(io::Error::other("it does not match its checksum"));
+        }
+        self.checked.insert(stamp);
+        Ok(())
+    }
+}
+
+fn hash_file(name: &Name) -> String {
+    format!("{name}.blake3")
+}
+
+/// Leaves the file's position at its start.
+fn hash_of(mut file: &File) -> io::Result<blake3::Hash> {
+    file.rewind()?;
+    let hash = blake3::Hasher::new().update_reader(file)?.finalize();
+    file.rewind()?;
+    Ok(hash)
 }

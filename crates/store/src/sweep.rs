@@ -101,7 +101,11 @@ fn is_version_1_staging(name: &str, path: &Path) -> bool {
 }
 
 fn is_internal_name(name: &str) -> bool {
-    Name::try_from(name.to_owned()).is_ok_and(|name| name.internal_kind().is_some())
+    internal_name(name.to_owned()).is_some()
+}
+
+fn internal_name(name: String) -> Option<Name> {
+    Name::try_from(name).ok().filter(|name| name.internal_kind().is_some())
 }
 
 /// Removes the templates that no `run` would take, and reports snapshots that are damaged.
@@ -156,22 +160,14 @@ pub fn sweep_snapshots(
 
 /// Removes the kernels and initrds that are not `needed`.
 pub fn sweep_boot_files(store: &Store, needed: &[BootFiles], report: &mut Report) -> Result<()> {
-    let folder = &store.boot_files.path;
-    for name in names_in(folder).cannot(format_args!("list {}", folder.display()))? {
-        let path = folder.join(&name);
-        let is_needed = needed.iter().flat_map(BootFiles::names).any(|it| it.as_str() == name);
-        if is_internal_name(&name)
-            && !is_needed
-            && age(&path).is_some_and(|age| age > BOOT_FILE_GRACE)
-        {
-            let finding = format_args!("{}: nothing boots from it", path.display());
-            report.repair(finding, || found(std::fs::remove_file(&path)).map(drop));
+    let files = &store.boot_files;
+    let names = names_in(&files.path).cannot(format_args!("list {}", files.path.display()))?;
+    for name in names.into_iter().filter_map(internal_name) {
+        let is_needed = needed.iter().flat_map(BootFiles::names).any(|needed| *needed == name);
+        if !is_needed && files.age(&name).is_some_and(|age| age > BOOT_FILE_GRACE) {
+            let finding = format_args!("{}/{name}: nothing boots from it", files.path.display());
+            report.repair(finding, || files.remove(&name));
         }
     }
     Ok(())
-}
-
-fn age(path: &Path) -> Option<Duration> {
-    let modified = path.metadata().and_then(|file| file.modified()).ok()?;
-    modified.elapsed().ok()
 }

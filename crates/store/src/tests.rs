@@ -173,3 +173,19 @@ fn an_entry_that_is_no_snapshot_is_damaged_and_can_be_removed() {
         assert!(matches!(store.snapshot(&entry), Err(Error::NotFound { .. })));
     }
 }
+
+#[test]
+fn a_damaged_kernel_is_refused_until_it_is_stored_again() {
+    let home = tempfile::tempdir().unwrap();
+    let files = Store::new(home.path()).boot_files;
+    let kernel = Name::internal("file", "kernel");
+    let put = || files.put(&kernel, 6, &mut &b"kernel"[..]).unwrap();
+    put();
+    assert!(files.contains(&kernel));
+
+    damage(&files.path.join(kernel.as_str()), 3);
+    assert!(!files.contains(&kernel));
+    assert!(describe(&files.open(&kernel).unwrap_err()).contains("checksum"));
+    put();
+    assert_eq!(std::io::read_to_string(files.open(&kernel).unwrap()).unwrap(), "kernel");
+}
