@@ -69,12 +69,11 @@ pub fn check_files(node: &Node, vm: &Vm) -> Result<()> {
     Ok(())
 }
 
-/// A VMM locks its overlay while its disk waits.
 fn why_disk_waits(vm: &Vm) -> Option<String> {
-    let overlay = vm.folder.read_only(OVERLAY).ok()?;
-    if overlay.try_lock_shared().is_ok() {
+    if !vm.disk_is_waiting() {
         return None;
     }
+    let overlay = vm.folder.read_only(OVERLAY).ok()?;
     // The request that waits may be this large.
     const LARGEST_WRITE: u64 = 4 << 20;
     let used = overlay.metadata().ok()?.blocks() * 512 + vm.record.hibernated_disk_bytes;

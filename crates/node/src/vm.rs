@@ -181,6 +181,11 @@ impl Vm {
         })
     }
 
+    /// Whether a write is waiting for room on the host. A VMM locks its overlay for that time.
+    pub fn disk_is_waiting(&self) -> bool {
+        self.folder.read_only(OVERLAY).is_ok_and(|overlay| overlay.try_lock_shared().is_err())
+    }
+
     /// Why its VMM is no longer there.
     pub fn why_vmm_ended(&self) -> String {
         if let Some(stop) = self.vmm().stop_reason() {
