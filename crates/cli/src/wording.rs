@@ -62,6 +62,7 @@ fn words_for(advice: &Advice) -> Option<String> {
         Advice::UseConsole => "use `ramet console`".into(),
         Advice::GrantNoNetwork => "leave out --net, --allow and -p".into(),
         Advice::UseEmulatedHost => "to try Ramet here, run `ramet host use emulated`".into(),
+        Advice::UseCopyMode => "pass --restore-mode copy".into(),
         Advice::PullAsImage => "for an image, use `ramet image pull`".into(),
         _ => return None,
     })

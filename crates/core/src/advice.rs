@@ -69,6 +69,8 @@ pub enum Advice {
     GrantNoNetwork,
     /// Use the emulated host.
     UseEmulatedHost,
+    /// Restore in the mode `copy`.
+    UseCopyMode,
     /// Pull it as an image.
     PullAsImage,
 }

@@ -3,7 +3,7 @@
 use std::os::unix::net::UnixStream;
 
 use ramet_cgroup::CpuLimits;
-use ramet_core::{Error, Name, Result, Setting};
+use ramet_core::{Advice, Error, Name, Result, Setting};
 use ramet_devices::DiskLimits;
 use ramet_memory::RestoreMode;
 use ramet_net::{Policy, Port};
@@ -61,7 +61,11 @@ impl RestoreOptions {
     #[doc(hidden)]
     pub fn check_mode(&self) -> Result<()> {
         if self.prefault && self.mode != RestoreMode::Copy {
-            return Err(Error::bad_setting(Setting::Prefault, "needs the restore mode `copy`"));
+            return Err(Error::bad_setting(
+                Setting::Prefault,
+                "works only on memory that is copied",
+            )
+            .advise(Advice::UseCopyMode));
         }
         Ok(())
     }
