@@ -56,7 +56,7 @@ pub fn frames(input: &[u8]) {
 fn read_answers(message: &[u8]) {
     _ = wire::decode::<files::Answer>(message);
     let complaint = match (wire::decode(message), wire::decode::<Outcome>(message)) {
-        (Ok(Some((Event::Ended(exit), _))), _) => exit.complaint(),
+        (Ok(Some((Event::Ended(exit), _))), _) => exit.message(),
         (_, Ok(Some((Err(why), _)))) => Some(printable(&why)),
         _ => None,
     };

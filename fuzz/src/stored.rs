@@ -5,7 +5,7 @@ use std::io::{Cursor, Write};
 use std::sync::LazyLock;
 
 use ramet_manager::{Config, Name, Ramet};
-use ramet_memory::{COPY_BUDGET, Plan};
+use ramet_memory::{COPY_BUDGET, MappingPlan};
 use ramet_snapshot::{Chain, Layer, PAGE_SIZE};
 use rustix::fs::MemfdFlags;
 use tempfile::TempDir;
@@ -93,7 +93,7 @@ pub fn index(input: &[u8]) {
         next = extent.pages.end;
         chain.read(next - 1, &mut [0; PAGE_SIZE]).expect("a checked index stays in its file");
     }
-    assert!(Plan::new(&chain, COPY_BUDGET).is_none_or(|plan| plan.mapped.len() <= 64));
+    assert!(MappingPlan::new(&chain, COPY_BUDGET).is_none_or(|plan| plan.mapped.len() <= 64));
 }
 
 fn layer((pages, slots, runs): (u32, u8, Vec<[u32; 3]>)) -> Option<Layer> {

@@ -34,7 +34,7 @@ pub fn run(hook: &Path, launcher: &Launcher) -> io::Result<()> {
     if exit == Exit::Code(0) {
         return Ok(());
     }
-    let why = exit.complaint().unwrap_or_else(|| format!("it ended with status {}", exit.code()));
+    let why = exit.message().unwrap_or_else(|| format!("it ended with status {}", exit.code()));
     Err(io::Error::other(format!(
         "the hook {} failed: {why}; fix or remove it, and save the snapshot again",
         hook.display()

@@ -104,8 +104,8 @@ impl Session {
         self.to_undo.lock().expect("no holder panics").restore_terminal();
         let failure = last();
         self.end();
-        if let Some(complaint) = exit.complaint() {
-            output::note(complaint);
+        if let Some(message) = exit.message() {
+            output::note(message);
         }
         Ok(failure.filter(|_| exit.code() == 0).unwrap_or(exit.code()))
     }

@@ -11,7 +11,7 @@ use crate::digest::Digest;
 use crate::error::{Error, Result};
 use crate::local::LocalImage;
 use crate::oci::{self, Config, Descriptor, Document, ImageFile, IndexEntry};
-use crate::progress::Counted;
+use crate::progress::ProgressReader;
 use crate::reference::Source;
 use crate::registry::Registry;
 
@@ -191,7 +191,7 @@ impl Image {
                 return Err(Error::Invalid("the layer belongs to another image".to_owned()));
             }
         };
-        let (plain, _) = decompress(Counted(stored, progress))?;
+        let (plain, _) = decompress(ProgressReader(stored, progress))?;
         Ok(match &layer.diff_id {
             Some(diff_id) => Box::new(diff_id.verify(None, plain)),
             None => plain,

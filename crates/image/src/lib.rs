@@ -19,6 +19,6 @@ pub use digest::Digest;
 pub use error::{Error, Result};
 pub use image::{Image, Layer};
 pub use oci::{Config, Descriptor, MANIFEST_TYPE, Manifest};
-pub use progress::Counted;
+pub use progress::ProgressReader;
 pub use reference::{Reference, Source};
 pub use registry::Registry;

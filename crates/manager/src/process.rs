@@ -98,7 +98,7 @@ impl Output {
             return Ok(self.stdout);
         }
         let said = ramet_protocol::printable(String::from_utf8_lossy(&self.stderr).trim());
-        let why = self.exit.complaint().unwrap_or(said);
+        let why = self.exit.message().unwrap_or(said);
         Err(Error::failed(format_args!(
             "the command ended with status {}: {why}",
             self.exit.code()

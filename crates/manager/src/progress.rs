@@ -33,7 +33,7 @@ impl Progress {
     /// Reports what is read from `input`.
     pub(crate) fn meter(&self, input: impl Read, total: u64) -> impl Read {
         let mut done = 0;
-        ramet_image::Counted(input, move |count| {
+        ramet_image::ProgressReader(input, move |count| {
             done += count;
             self.advance(done, total);
         })

@@ -13,7 +13,7 @@ pub struct Journal(OnceLock<Mutex<PageSet>>);
 
 /// The journal, for a slice of RAM that starts `offset` bytes in.
 #[derive(Clone, Copy, Debug)]
-pub struct JournalAt<'a> {
+pub struct DirtyBitmapSlice<'a> {
     journal: &'a Journal,
     offset: usize,
 }
@@ -31,7 +31,7 @@ fn lock(pages: &Mutex<PageSet>) -> MutexGuard<'_, PageSet> {
 }
 
 impl<'a> WithBitmapSlice<'a> for Journal {
-    type S = JournalAt<'a>;
+    type S = DirtyBitmapSlice<'a>;
 }
 
 impl Bitmap for Journal {
@@ -45,18 +45,18 @@ impl Bitmap for Journal {
         self.0.get().is_some_and(|pages| lock(pages).contains(offset as u64 / PAGE))
     }
 
-    fn slice_at(&self, offset: usize) -> JournalAt<'_> {
-        JournalAt { journal: self, offset }
+    fn slice_at(&self, offset: usize) -> DirtyBitmapSlice<'_> {
+        DirtyBitmapSlice { journal: self, offset }
     }
 }
 
-impl WithBitmapSlice<'_> for JournalAt<'_> {
+impl WithBitmapSlice<'_> for DirtyBitmapSlice<'_> {
     type S = Self;
 }
 
-impl BitmapSlice for JournalAt<'_> {}
+impl BitmapSlice for DirtyBitmapSlice<'_> {}
 
-impl Bitmap for JournalAt<'_> {
+impl Bitmap for DirtyBitmapSlice<'_> {
     fn mark_dirty(&self, offset: usize, length: usize) {
         // An empty write may be just past the end of RAM.
         if length > 0 {

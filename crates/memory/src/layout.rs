@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 const MIB: u64 = 1 << 20;
 /// Guest-physical addresses that are kept for devices.
-pub const HOLE: Range<u64> = 3 << 30..4 << 30;
+pub const MMIO_HOLE: Range<u64> = 3 << 30..4 << 30;
 /// RAM grows by the unit in which Linux brings it online.
 pub const GROWTH_STEP: u64 = 128 * MIB;
 const SIZES: std::ops::RangeInclusive<u64> = 64 * MIB..=64 << 30;
@@ -49,7 +49,7 @@ pub struct Attributes {
     pub shared: bool,
     pub hugepages: bool,
     pub mergeable: bool,
-    /// Counted against the host's commit limit from the start.
+    /// ProgressReader against the host's commit limit from the start.
     pub reserve: bool,
 }
 
@@ -205,7 +205,8 @@ impl Layout {
 
         let mut spans = Vec::new();
         for (zone, position, pages) in zones.chain([added]) {
-            let below = pages.end.min(pages.start + HOLE.start.saturating_sub(position) / PAGE);
+            let below =
+                pages.end.min(pages.start + MMIO_HOLE.start.saturating_sub(position) / PAGE);
             for part in [pages.start..below, below..pages.end] {
                 let address = around_hole(position + (part.start - pages.start) * PAGE);
                 if !part.is_empty() {
@@ -218,7 +219,7 @@ impl Layout {
 }
 
 fn around_hole(position: u64) -> u64 {
-    if position < HOLE.start { position } else { position + (HOLE.end - HOLE.start) }
+    if position < MMIO_HOLE.start { position } else { position + (MMIO_HOLE.end - MMIO_HOLE.start) }
 }
 
 #[cfg(test)]

@@ -25,16 +25,16 @@ mod windows;
 pub use error::{Error, Result};
 #[cfg(feature = "fuzzing")]
 pub use hint::Hint;
-pub use journal::JournalAt;
-pub use layout::{Attributes, GROWTH_STEP, HOLE, Layout, LayoutError, Span, Zone};
+pub use journal::DirtyBitmapSlice;
+pub use layout::{Attributes, GROWTH_STEP, Layout, LayoutError, MMIO_HOLE, Span, Zone};
 #[cfg(target_os = "linux")]
-pub use linux::{History, Restored, WorkingSet, check_userfaultfd};
+pub use linux::{RamTracker, Restored, WorkingSet, check_userfaultfd};
 #[cfg(target_os = "linux")]
 pub use mapping::check_address_space;
 pub use page_set::PageSet;
-pub use plan::{COPY_BUDGET, Plan};
+pub use plan::{COPY_BUDGET, MappingPlan};
 pub use ram::{GuestMemory, Ram};
 pub use restore::{Pager, Restore};
-pub use restore_mode::{DeviceAccess, Fallback, RestoreMode, gate};
+pub use restore_mode::{DeviceAccess, Fallback, RestoreMode, check_mappable};
 #[cfg(windows)]
-pub use windows::{History, Restored};
+pub use windows::{RamTracker, Restored};

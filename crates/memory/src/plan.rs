@@ -18,14 +18,14 @@ const SHORTEST_MAPPING: u64 = 4;
 pub const COPY_BUDGET: u64 = 512;
 
 #[derive(Debug, Default)]
-pub struct Plan {
+pub struct MappingPlan {
     /// Whether the oldest layer is mapped whole, under the rest.
     pub base: bool,
     pub mapped: Vec<Extent>,
     pub copied: Vec<Extent>,
 }
 
-impl Plan {
+impl MappingPlan {
     /// A plan that copies at most `budget` pages, if there is one.
     pub fn new(chain: &Chain, budget: u64) -> Option<Self> {
         let base = chain.layers().first().is_some_and(Layer::is_in_place);

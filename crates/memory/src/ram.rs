@@ -12,7 +12,7 @@ use vm_memory::{
 };
 
 use crate::error::Result;
-use crate::journal::{Journal, JournalAt};
+use crate::journal::{DirtyBitmapSlice, Journal};
 use crate::layout::{Layout, Span};
 use crate::mapping::Mapping;
 use crate::page_set::PageSet;
@@ -113,7 +113,7 @@ impl GuestMemoryRegion for Region {
         GuestAddress(self.span.address)
     }
 
-    fn bitmap(&self) -> JournalAt<'_> {
+    fn bitmap(&self) -> DirtyBitmapSlice<'_> {
         self.journal.slice_at(bytes_in(self.span.pages.start))
     }
 
@@ -121,7 +121,7 @@ impl GuestMemoryRegion for Region {
         &self,
         offset: MemoryRegionAddress,
         count: usize,
-    ) -> std::result::Result<VolatileSlice<'_, JournalAt<'_>>, GuestMemoryError> {
+    ) -> std::result::Result<VolatileSlice<'_, DirtyBitmapSlice<'_>>, GuestMemoryError> {
         let pages = &self.span.pages;
         let length = bytes_in(pages.end - pages.start);
         // SAFETY: the range is inside the mapping, which `self` keeps alive. While the guest can
@@ -139,17 +139,17 @@ mod tests {
     use vm_memory::Bytes;
 
     use super::*;
-    use crate::layout::HOLE;
+    use crate::layout::MMIO_HOLE;
 
     #[test]
     fn the_journal_has_each_page_that_was_written_on_either_side_of_the_hole() {
         let ram = Ram::blank(Layout::plain(4 << 30)).unwrap();
         ram.journal.take();
-        for address in [0x4fff, HOLE.end + 0x1000] {
+        for address in [0x4fff, MMIO_HOLE.end + 0x1000] {
             ram.guest().write_slice(&[1, 2], GuestAddress(address)).unwrap();
         }
         ram.guest().read_obj::<u64>(GuestAddress(0x9000)).unwrap();
-        assert!(ram.journal.take().ranges().flatten().eq([4, 5, (HOLE.start >> 12) + 1]));
+        assert!(ram.journal.take().ranges().flatten().eq([4, 5, (MMIO_HOLE.start >> 12) + 1]));
         assert!(ram.journal.take().is_empty());
     }
 }

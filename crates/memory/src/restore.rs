@@ -17,7 +17,7 @@ pub struct Restore {
     pub layout: Layout,
     pub captured_pages: u64,
     pub chain: Arc<Chain>,
-    /// For `Mmap`, the caller has checked with [`crate::gate`] that this RAM can be mapped.
+    /// For `Mmap`, the caller has checked with [`crate::check_mappable`] that this RAM can be mapped.
     pub mode: RestoreMode,
     /// In `Copy` mode, also allocates the pages that are zero.
     pub prefault: bool,

@@ -62,7 +62,7 @@ pub enum Fallback {
 }
 
 /// Only plain private anonymous RAM is mapped. `ranges` are the guest-physical ranges to restore.
-pub fn gate(
+pub fn check_mappable(
     layout: &Layout,
     ranges: &[Range<u64>],
     devices: &[(&'static str, DeviceAccess)],
@@ -127,13 +127,13 @@ mod tests {
         for (change, verdict) in table {
             let mut layout = Layout::plain(GIB);
             change(&mut layout);
-            assert_eq!(gate(&layout, &[], &[]), verdict, "{layout:?}");
+            assert_eq!(check_mappable(&layout, &[], &[]), verdict, "{layout:?}");
         }
     }
 
     #[test]
     fn ranges_must_be_whole_pages_of_one_region() {
-        let verdict = |range| gate(&Layout::plain(4 * GIB), &[range], &[]);
+        let verdict = |range| check_mappable(&Layout::plain(4 * GIB), &[range], &[]);
         assert_eq!(verdict(4 * GIB..5 * GIB), Ok(()));
         assert_eq!(verdict(0..PAGE + 1), Err(Fallback::Unaligned(0..PAGE + 1)));
         assert_eq!(verdict(0..5 * GIB), Err(Fallback::SpansRegions(0..5 * GIB)));
@@ -142,7 +142,10 @@ mod tests {
     #[test]
     fn a_device_with_direct_access_forbids_mapping() {
         let devices = [("disk", DeviceAccess::ThroughVmm), ("vfio", DeviceAccess::Direct)];
-        assert_eq!(gate(&Layout::plain(GIB), &[], &devices[..1]), Ok(()));
-        assert_eq!(gate(&Layout::plain(GIB), &[], &devices), Err(Fallback::Device("vfio")));
+        assert_eq!(check_mappable(&Layout::plain(GIB), &[], &devices[..1]), Ok(()));
+        assert_eq!(
+            check_mappable(&Layout::plain(GIB), &[], &devices),
+            Err(Fallback::Device("vfio"))
+        );
     }
 }

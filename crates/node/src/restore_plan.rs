@@ -116,6 +116,6 @@ fn why_not_mappable(snapshot: &Snapshot) -> Option<String> {
     let spec = &snapshot.manifest.spec;
     let ranges: Vec<_> = spec.layout.spans().iter().map(|span| span.addresses()).collect();
     let devices: &[_] = if spec.is_bare() { &[] } else { &Peripherals::ACCESS };
-    let reason = ramet_memory::gate(&spec.layout, &ranges, devices).err()?;
+    let reason = ramet_memory::check_mappable(&spec.layout, &ranges, devices).err()?;
     Some(ramet_protocol::printable(&reason.to_string()))
 }

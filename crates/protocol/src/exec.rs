@@ -76,7 +76,7 @@ impl Exit {
     }
 
     /// What to tell the user beyond the status.
-    pub fn complaint(&self) -> Option<String> {
+    pub fn message(&self) -> Option<String> {
         match self {
             Self::Code(_) | Self::Signal(_) => None,
             Self::TimedOut => Some("the command ran past its time-out, and was killed".into()),

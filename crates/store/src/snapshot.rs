@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use ramet_core::found;
-use ramet_memory::{Plan, RestoreMode};
+use ramet_memory::{MappingPlan, RestoreMode};
 use ramet_snapshot::{LayerWriter, Placement, Sections};
 use rustix::fs::OFlags;
 
@@ -56,7 +56,7 @@ impl Snapshot {
         checked: Arc<CheckedLayers>,
     ) -> Result<Self> {
         let ram = LayerFolder { folder: &folder, checked: &checked }.chain(&manifest.pages.ram)?;
-        manifest.flatten = Plan::new(&ram, copy_budget).is_none();
+        manifest.flatten = MappingPlan::new(&ram, copy_budget).is_none();
         manifest.put_into(&mut state);
         write_manifest(&folder, &state)?;
         Ok(Self { folder, manifest, state, durability: Durability::Lasting, checked })

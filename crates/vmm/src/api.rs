@@ -61,7 +61,7 @@ pub enum Start {
         captured_pages: u64,
         mode: RestoreMode,
         prefault: bool,
-        /// The file where clones share their [`ramet_memory::Hint`].
+        /// The file where clones share their hint: the pages that they are likely to touch.
         hint: Option<Fd>,
     },
 }
@@ -107,6 +107,26 @@ pub enum Request {
     End,
     /// Has a Linux guest write its file systems to its disk. Since version 2.
     Flush,
+}
+
+impl Request {
+    /// For the log, which must not hold what a request carries: a guest's identity and environment.
+    pub(crate) fn action(&self) -> &'static str {
+        match self {
+            Self::Begin(..) => "run the guest",
+            Self::Detach => "detach",
+            Self::Agent => "connect to the agent",
+            Self::Console => "connect to the console",
+            Self::Pause => "pause",
+            Self::Resume => "resume",
+            Self::Capture(_) => "capture",
+            Self::Rewind(_) => "rewind",
+            Self::Shutdown => "shut down",
+            Self::AttachLink(_) => "attach a network",
+            Self::End => "end",
+            Self::Flush => "flush",
+        }
+    }
 }
 
 /// What a VM needs to run, and not to be built: the manager prepares it meanwhile.

@@ -27,7 +27,7 @@ impl Inetd {
         let (agent_end, child_end) = UnixStream::pair().map_err(failed)?;
         let splice = Splice::new(agent_end.try_clone().map_err(failed)?, id);
         let started = launcher.start_on_console(exec, Some(child_end.as_fd()));
-        let pid = started.map_err(|exit| exit.complaint().unwrap_or_default())?;
+        let pid = started.map_err(|exit| exit.message().unwrap_or_default())?;
         Ok(Self { running: Some(pid), splice, agent_end, _child_end: child_end })
     }
 

@@ -127,8 +127,8 @@ impl Exec {
         match process.next_event()? {
             Event::Started { pid } => output::line(pid).map(|()| 0),
             Event::Ended(exit) => {
-                if let Some(complaint) = exit.complaint() {
-                    output::note(complaint);
+                if let Some(message) = exit.message() {
+                    output::note(message);
                 }
                 Ok(exit.code())
             }

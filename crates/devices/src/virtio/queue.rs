@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
-use ramet_memory::{GuestMemory, JournalAt, Ram};
+use ramet_memory::{DirtyBitmapSlice, GuestMemory, Ram};
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
 use virtio_queue::{DescriptorChain, QueueOwnedT, QueueState, QueueT};
@@ -35,8 +35,8 @@ pub enum Served {
     Deferred,
 }
 
-pub type Reader<'a> = virtio_queue::Reader<'a, JournalAt<'a>>;
-pub type Writer<'a> = virtio_queue::Writer<'a, JournalAt<'a>>;
+pub type Reader<'a> = virtio_queue::Reader<'a, DirtyBitmapSlice<'a>>;
+pub type Writer<'a> = virtio_queue::Writer<'a, DirtyBitmapSlice<'a>>;
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "QueueState")]

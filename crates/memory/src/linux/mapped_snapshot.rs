@@ -9,12 +9,12 @@ use crate::error::{Error, Result};
 use crate::layout::Layout;
 use crate::mapping::Mapping;
 use crate::page_set::PageSet;
-use crate::plan::Plan;
+use crate::plan::MappingPlan;
 
 #[derive(Debug)]
 pub struct MappedSnapshot {
     chain: Arc<Chain>,
-    plan: Plan,
+    plan: MappingPlan,
     holes_take_room: bool,
 }
 
@@ -22,8 +22,8 @@ impl MappedSnapshot {
     pub fn new(chain: Arc<Chain>) -> Result<Self> {
         let holes_take_room = chain.layers().first().is_some_and(faults_fill_holes);
         let plan = match holes_take_room {
-            true => Plan::around_holes(&chain),
-            false => Plan::new(&chain, u64::MAX).ok_or(Error::Scattered)?,
+            true => MappingPlan::around_holes(&chain),
+            false => MappingPlan::new(&chain, u64::MAX).ok_or(Error::Scattered)?,
         };
         Ok(Self { chain, plan, holes_take_room })
     }

@@ -1,7 +1,6 @@
 //! Restoring, capturing and rewinding guest RAM on a Linux host.
 
 mod changes;
-mod history;
 mod mapped_snapshot;
 mod on_demand;
 mod pagemap;
@@ -9,10 +8,11 @@ mod restore;
 mod rewind;
 #[cfg(test)]
 mod tests;
+mod tracker;
 mod userfault;
 mod working_set;
 
-pub use history::History;
 pub use on_demand::check_userfaultfd;
 pub use restore::Restored;
+pub use tracker::RamTracker;
 pub use working_set::WorkingSet;

@@ -8,10 +8,10 @@ use ramet_snapshot::{BATCH_PAGES, Chain, Extent, batches, bytes_in};
 use rustix::mm::Advice;
 
 use super::changes::InitialContents;
-use super::history::History;
 use super::mapped_snapshot::MappedSnapshot;
 use super::on_demand;
 use super::rewind::Rewinder;
+use super::tracker::RamTracker;
 use super::working_set::WorkingSet;
 use crate::error::{Result, cannot};
 use crate::layout::Layout;
@@ -24,7 +24,7 @@ const MAX_COPY_THREADS: usize = 8;
 
 pub struct Restored {
     pub ram: Arc<Ram>,
-    pub history: History,
+    pub tracker: RamTracker,
     pub pager: Option<Pager>,
     pub working_set: Option<WorkingSet>,
 }
@@ -67,8 +67,8 @@ impl Restore {
             let expected = working_set.as_ref().map(WorkingSet::expected).unwrap_or_default();
             pager = Some(on_demand::pager(&ram, chain, expected)?);
         }
-        let history = History::restored(ram.clone(), initial, rewinder)?;
-        Ok(Restored { ram, history, pager, working_set })
+        let tracker = RamTracker::restored(ram.clone(), initial, rewinder)?;
+        Ok(Restored { ram, tracker, pager, working_set })
     }
 }
 

@@ -12,8 +12,8 @@ use fastrand::Rng;
 use ramet_snapshot::stream::PageWriter;
 use ramet_snapshot::{BATCH_PAGES, Chain, Layer, LayerWriter, PAGE_SIZE, Placement, bytes_in};
 
-use super::history::History;
 use super::restore::Restored;
+use super::tracker::RamTracker;
 use crate::layout::Layout;
 use crate::ram::Ram;
 use crate::restore::Restore;
@@ -58,16 +58,16 @@ impl Snapshot {
         bytes
     }
 
-    fn restore(&self, mode: RestoreMode) -> (Arc<Ram>, History) {
+    fn restore(&self, mode: RestoreMode) -> (Arc<Ram>, RamTracker) {
         let layout = Layout::plain(RAM_BYTES);
         let chain = Arc::new(self.chain());
         let captured_pages = layout.pages();
         let restore = Restore { layout, captured_pages, chain, mode, prefault: false, hint: None };
-        let Restored { ram, history, pager, .. } = restore.run().unwrap();
+        let Restored { ram, tracker, pager, .. } = restore.run().unwrap();
         if let Some(pager) = pager {
             std::thread::spawn(|| panic!("the pager failed: {}", pager()));
         }
-        (ram, history)
+        (ram, tracker)
     }
 }
 
@@ -150,7 +150,7 @@ fn check_against_a_full_copy(mode: Option<RestoreMode>, folder: &Path, seed: u64
     // The test never reads RAM to check a capture, since that would fault every page in.
     let mut expected = vec![0; bytes_in(USED)];
     let mut first = Snapshot::default();
-    let (ram, mut history) = match mode {
+    let (ram, mut tracker) = match mode {
         Some(mode) => {
             for _layer in 0..3 {
                 for _ in 0..12 {
@@ -162,7 +162,7 @@ fn check_against_a_full_copy(mode: Option<RestoreMode>, folder: &Path, seed: u64
         }
         None => {
             let ram = Arc::new(Ram::blank(Layout::plain(RAM_BYTES)).unwrap());
-            (ram.clone(), History::new(ram).unwrap())
+            (ram.clone(), RamTracker::new(ram).unwrap())
         }
     };
 
@@ -186,10 +186,10 @@ fn check_against_a_full_copy(mode: Option<RestoreMode>, folder: &Path, seed: u64
                 assert_same_pages(bytes_of(&ram, &pages), &expected[in_bytes(&pages)], &context);
             }
             9..16 => disturb(&ram, &mut random, mode),
-            16 if history.can_rewind() => {
+            16 if tracker.can_rewind() => {
                 let written = dirty_log.replace(BTreeSet::new()).filter(|_| seed.is_multiple_of(2));
                 // SAFETY: nothing else uses the RAM.
-                unsafe { history.rewind(written.map(Vec::from_iter)) }.unwrap();
+                unsafe { tracker.rewind(written.map(Vec::from_iter)) }.unwrap();
                 expected = first.contents();
                 parent = None;
                 published = false;
@@ -197,7 +197,7 @@ fn check_against_a_full_copy(mode: Option<RestoreMode>, folder: &Path, seed: u64
             _ => {
                 let mut stream = Vec::new();
                 // SAFETY: nothing else uses the RAM.
-                unsafe { history.capture(published, &mut stream) }.unwrap();
+                unsafe { tracker.capture(published, &mut stream) }.unwrap();
                 let captured = parent.as_ref().unwrap_or(&first).with(folder, &stream);
                 assert_same_pages(&captured.contents(), &expected, &context);
                 published = random.u8(..4) > 0;
@@ -250,11 +250,11 @@ fn a_snapshot_on_tmpfs_with_more_runs_than_mappings_is_exact_and_does_not_grow()
     let snapshot = Snapshot::default().with_contents(Path::new(TMPFS), &contents);
     let blocks = || snapshot.0[0].metadata().unwrap().blocks();
     let before = blocks();
-    let (ram, mut history) = snapshot.restore(RestoreMode::Mmap);
+    let (ram, mut tracker) = snapshot.restore(RestoreMode::Mmap);
     assert_same_pages(bytes_of(&ram, &all), &contents, "restored");
     bytes_of(&ram, &all).fill(1);
     // SAFETY: nothing else uses the RAM.
-    unsafe { history.rewind(None) }.unwrap();
+    unsafe { tracker.rewind(None) }.unwrap();
     assert_same_pages(bytes_of(&ram, &all), &contents, "rewound");
     assert_eq!(blocks(), before);
 }

@@ -1,7 +1,7 @@
 //! Guest RAM on a Windows host: enough to boot, capture and restore a bare guest.
 
-mod history;
 mod restore;
+mod tracker;
 
-pub use history::History;
 pub use restore::Restored;
+pub use tracker::RamTracker;

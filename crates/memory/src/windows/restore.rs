@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ramet_snapshot::Source;
 
-use super::history::History;
+use super::tracker::RamTracker;
 use crate::error::{Result, unsupported};
 use crate::mapping::Mapping;
 use crate::ram::Ram;
@@ -13,7 +13,7 @@ use crate::restore_mode::RestoreMode;
 
 pub struct Restored {
     pub ram: Arc<Ram>,
-    pub history: History,
+    pub tracker: RamTracker,
     pub pager: Option<Pager>,
 }
 
@@ -37,6 +37,6 @@ impl Restore {
             }
         }
         let ram = Arc::new(Ram::new(mapping, layout));
-        Ok(Restored { history: History::new(ram.clone())?, ram, pager: None })
+        Ok(Restored { tracker: RamTracker::new(ram.clone())?, ram, pager: None })
     }
 }

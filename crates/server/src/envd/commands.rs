@@ -150,7 +150,7 @@ pub async fn start(
         match attach(&guest, job, terminal).await? {
             Ok(response) => return Ok(response),
             Err(Exit::NotFound(_)) if exec.argv[0] == SHELLS[0] => exec.argv[0] = SHELLS[1].into(),
-            Err(exit) => return Err(Error::invalid(exit.complaint().unwrap_or_default())),
+            Err(exit) => return Err(Error::invalid(exit.message().unwrap_or_default())),
         }
     }
 }
@@ -213,7 +213,7 @@ fn ending(exit: &Exit) -> Result<Value> {
         _ => {
             return Err(Error::new(
                 StatusCode::GATEWAY_TIMEOUT,
-                exit.complaint().unwrap_or_default(),
+                exit.message().unwrap_or_default(),
             ));
         }
     };

@@ -13,7 +13,7 @@ use anyhow::Result;
 use ramet_hypervisor::whp::Whp;
 use ramet_hypervisor::whp::lazy::{Options, Report};
 use ramet_hypervisor::{Hypervisor, Vm};
-use ramet_memory::{History, Layout, Ram, Restore, RestoreMode, Restored};
+use ramet_memory::{Layout, Ram, RamTracker, Restore, RestoreMode, Restored};
 use ramet_probe::Probe;
 use ramet_snapshot::{Chain, Layer, LayerWriter, Placement, Sections};
 use ramet_vmm::machine::{Boot, Machine, Parts};
@@ -69,7 +69,7 @@ impl BackEnd for ramet_hypervisor::kvm::Kvm {
 pub struct Guest<V: Vm> {
     pub machine: Machine<V>,
     pub ram: Arc<Ram>,
-    history: History,
+    tracker: RamTracker,
     vcpus: u8,
     parent: Vec<Arc<NamedTempFile>>,
     notifier: Receiver<()>,
@@ -107,10 +107,10 @@ pub fn boot<H: Hypervisor>(
     (&kernel).write_all(ramet_probe::IMAGE)?;
     let boot = Boot { kernel: &kernel, initrd: None, cmdline: "" };
     let machine = Machine::boot(hypervisor, parts, boot)?;
-    let history = History::new(ram.clone())?;
+    let tracker = RamTracker::new(ram.clone())?;
     let parent = Vec::new();
     let output = VecDeque::new();
-    Ok(Probe::new(Guest { machine, ram, history, vcpus, parent, notifier, output }))
+    Ok(Probe::new(Guest { machine, ram, tracker, vcpus, parent, notifier, output }))
 }
 
 impl Snapshot {
@@ -129,13 +129,13 @@ impl Snapshot {
             #[cfg(target_os = "linux")]
             hint: None,
         };
-        let Restored { ram, history, .. } = restore.run()?;
+        let Restored { ram, tracker, .. } = restore.run()?;
         let (parts, notifier) = parts(&ram, self.vcpus);
         let machine = Machine::restore(hypervisor, parts, &self.state)?;
         let vcpus = self.vcpus;
         let parent = self.layers.clone();
         let output = VecDeque::new();
-        Ok(Probe::new(Guest { machine, ram, history, vcpus, parent, notifier, output }))
+        Ok(Probe::new(Guest { machine, ram, tracker, vcpus, parent, notifier, output }))
     }
 }
 
@@ -151,7 +151,7 @@ impl<V: Vm> Guest<V> {
         let layout = self.ram.layout().clone();
         let mut scratch = BufWriter::new(tempfile::tempfile()?);
         // SAFETY: saving has paused the vCPUs, and a bare machine's devices do not touch RAM.
-        unsafe { self.history.capture(false, &mut scratch) }?;
+        unsafe { self.tracker.capture(false, &mut scratch) }?;
         let mut scratch = scratch.into_inner()?;
         scratch.rewind()?;
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use ramet_devices::Disk;
 use ramet_hypervisor::kvm::Kvm;
-use ramet_memory::{GROWTH_STEP, History, Layout, Pager, Ram, Restore, RestoreMode, Restored};
+use ramet_memory::{GROWTH_STEP, Layout, Pager, Ram, RamTracker, Restore, RestoreMode, Restored};
 use ramet_protocol::ipc::Fd;
 use ramet_snapshot::{Chain, Layer, PAGE};
 use rustix::event::EventfdFlags;
@@ -43,11 +43,11 @@ pub fn build(launch: Launch) -> Result<(Vm, Built)> {
             let ram = Arc::new(Ram::blank(layout)?);
             let kernel = kernel.take();
             let initrd = initrd.map(read_all).transpose()?;
-            let history = History::new(ram.clone())?;
+            let tracker = RamTracker::new(ram.clone())?;
             watch.lap("memory");
             landlock = confine::drop_rights(&wakeup)?;
             let boot = Boot { kernel: &kernel, initrd: initrd.as_deref(), cmdline: &cmdline };
-            Vm::new(Machine::boot(&kvm, parts(ram), boot)?, history, None, wakeup)?
+            Vm::new(Machine::boot(&kvm, parts(ram), boot)?, tracker, None, wakeup)?
         }
         Start::Restore { id, state, layers, captured_pages, mode, prefault, hint } => {
             let chain = Arc::new(open_chain(layers)?);
@@ -56,7 +56,7 @@ pub fn build(launch: Launch) -> Result<(Vm, Built)> {
             let added_memory = unseen_memory(&layout, captured_pages);
             let hint = hint.map(Fd::take);
             let restore = Restore { layout, captured_pages, chain, mode, prefault, hint };
-            let Restored { ram, history, pager, working_set } = restore.run()?;
+            let Restored { ram, tracker, pager, working_set } = restore.run()?;
             watch.lap("memory");
             landlock = confine::drop_rights(&wakeup)?;
             if let Some(pager) = pager {
@@ -67,7 +67,7 @@ pub fn build(launch: Launch) -> Result<(Vm, Built)> {
                 machine.pre_fault(&working_set.populate_waking());
             }
             let restored = RestoredFrom { id, state, added_memory, mapped, working_set };
-            Vm::new(machine, history, Some(restored), wakeup)?
+            Vm::new(machine, tracker, Some(restored), wakeup)?
         }
     };
     watch.lap("machine");

@@ -23,6 +23,7 @@ pub fn main(lifeline: UnixStream) -> ! {
     let launch = ipc::receive::<Launch>(&lifeline).map_err(Error::Io);
     let mut vm = match launch.and_then(build::build) {
         Ok((vm, built)) => {
+            tracing::debug!(timings_us = ?built.timings, built.landlock, "built the VM");
             // If the manager has gone, the first turn of the loop finds out.
             _ = ipc::send(&lifeline, &Answer::Ok(built));
             vm
@@ -45,7 +46,9 @@ pub fn main(lifeline: UnixStream) -> ! {
         }
     };
     server.vm.wind_down();
-    status::exit(&status::explain(error))
+    let error = status::explain(error);
+    tracing::debug!("the VM ends: {error}");
+    status::exit(&error)
 }
 
 struct Server {
@@ -106,6 +109,7 @@ impl Server {
     }
 
     fn answer(&mut self, request: Request, to: &UnixStream) -> Result<()> {
+        tracing::debug!("asked to {}", request.action());
         let vm = &mut self.vm;
         match request {
             Request::Begin(wiring, generation) => {
@@ -149,6 +153,10 @@ fn reply<T: Serialize>(to: &UnixStream, result: Result<T>) -> Result<()> {
     _ = ipc::send(to, &result.as_ref().map_err(ToString::to_string));
     match result {
         Err(error @ Error::Stopped(_)) => Err(error),
-        _ => Ok(()),
+        Err(error) => {
+            tracing::debug!("a request failed: {error}");
+            Ok(())
+        }
+        Ok(_) => Ok(()),
     }
 }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use ramet_hypervisor::kvm::KvmVm;
-use ramet_memory::{History, WorkingSet};
+use ramet_memory::{RamTracker, WorkingSet};
 use ramet_protocol::event_loop::{EventLoop, Interest, Ready, Source, WatchList};
 use ramet_snapshot::Sections;
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -76,7 +76,7 @@ pub struct Vm {
     pub lifeline: Option<Arc<Source<UnixStream>>>,
     event_loop: EventLoop,
     machine: Machine<KvmVm>,
-    history: History,
+    tracker: RamTracker,
     restored: Option<RestoredFrom>,
     review_hint_at: Instant,
     /// The eventfd through which devices wake this thread.
@@ -98,7 +98,7 @@ impl Vm {
     /// The VM starts out paused.
     pub fn new(
         machine: Machine<KvmVm>,
-        history: History,
+        tracker: RamTracker,
         restored: Option<RestoredFrom>,
         wakeup: Arc<OwnedFd>,
     ) -> io::Result<Self> {
@@ -107,7 +107,7 @@ impl Vm {
             event_loop: EventLoop::new()?,
             channel: machine.board().peripherals.is_some().then(Channel::new),
             machine,
-            history,
+            tracker,
             parent: restored.as_ref().map(|restored| restored.id),
             restored,
             review_hint_at: Instant::now() + HINT_WINDOW,
@@ -214,7 +214,7 @@ impl Vm {
     }
 
     pub fn can_rewind(&self) -> bool {
-        self.history.can_rewind()
+        self.tracker.can_rewind()
     }
 
     pub fn rewind(&mut self, generation: Generation) -> Result<()> {
@@ -223,7 +223,7 @@ impl Vm {
         self.review_hint();
         let restored = self.restored.as_ref().expect("a VM that can rewind was restored");
         // SAFETY: the vCPUs are paused, and devices run only on their threads and on this one.
-        self.machine.undo_writes(|written| unsafe { self.history.rewind(written) })?;
+        self.machine.undo_writes(|written| unsafe { self.tracker.rewind(written) })?;
         self.machine.rewind(&restored.state)?;
         if let Some(devices) = &self.machine.board().peripherals {
             devices.block.with_device(|block| {
@@ -440,7 +440,7 @@ impl Vm {
         self.last_capture = Some(capture.id);
         let mut scratch = BufWriter::with_capacity(SCRATCH_BUFFER, capture.scratch.file());
         // SAFETY: the vCPUs are paused, and devices run only on their threads and on this one.
-        let ram = unsafe { self.history.capture(published, &mut scratch) };
+        let ram = unsafe { self.tracker.capture(published, &mut scratch) };
         if let Some(devices) = devices {
             devices.block.with_device(|block| block.disk.capture(published, &mut scratch))?;
         }

@@ -8,7 +8,7 @@ use std::ops::Range;
 use ramet_hypervisor::whp::Whp;
 use ramet_hypervisor::whp::lazy::{CHUNK, Eager, LOW_PREFIX, Options, Registration, Report};
 use ramet_hypervisor::{Hypervisor, Vm};
-use ramet_memory::{GROWTH_STEP, HOLE, Layout};
+use ramet_memory::{GROWTH_STEP, Layout, MMIO_HOLE};
 use ramet_probe::{PAGE_SIZE, Probe, address_of, expected_sum, page_at, page_bytes};
 use ramet_vmm::machine::Stop;
 use vm_memory::{Bytes, GuestAddress};
@@ -169,7 +169,7 @@ fn a_clones_writes_reach_neither_the_snapshot_nor_the_next_clone(case: &Case<imp
 }
 
 fn added_memory_is_zero_and_private_on_both_sides_of_the_hole(case: &Case<impl BackEnd>) {
-    let around = page(HOLE.end) - CHUNK_PAGES..page(HOLE.end) + CHUNK_PAGES;
+    let around = page(MMIO_HOLE.end) - CHUNK_PAGES..page(MMIO_HOLE.end) + CHUNK_PAGES;
     for seed in [1, 2] {
         let mut probe = case.start_from(case.snapshot, 32 * GROWTH_STEP);
         assert_eq!(probe.check(around.clone(), 0).unwrap(), 0);

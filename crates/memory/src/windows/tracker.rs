@@ -10,11 +10,11 @@ use crate::error::{Result, cannot};
 use crate::ram::Ram;
 
 #[derive(Debug)]
-pub struct History {
+pub struct RamTracker {
     ram: Arc<Ram>,
 }
 
-impl History {
+impl RamTracker {
     pub fn new(ram: Arc<Ram>) -> Result<Self> {
         Ok(Self { ram })
     }

@@ -16,7 +16,7 @@ use crate::page_set::PageSet;
 use crate::ram::Ram;
 
 #[derive(Debug)]
-pub struct History {
+pub struct RamTracker {
     ram: Arc<Ram>,
     tracker: ChangeTracker,
     /// Only RAM that is mapped from a snapshot has one.
@@ -27,11 +27,11 @@ pub struct History {
     pending: PageSet,
 }
 
-impl History {
+impl RamTracker {
     /// For RAM that started blank.
     pub fn new(ram: Arc<Ram>) -> Result<Self> {
-        let history = Self::restored(ram, InitialContents::default(), None)?;
-        Ok(Self { parent_is_blank: true, ..history })
+        let tracker = Self::restored(ram, InitialContents::default(), None)?;
+        Ok(Self { parent_is_blank: true, ..tracker })
     }
 
     pub(super) fn restored(
