@@ -26,7 +26,7 @@ test:
 # on the release build.
 test-long: build
 	@.ci/setup test
-	@RAMET_TEST_LONG=1 .ci/test -- --include-ignored
+	@RAMET_TEST_LONG=1 .ci/test --include-ignored
 	@.ci/test-release
 
 lint:

@@ -2,18 +2,18 @@
 
 use std::fs::{File, Permissions};
 use std::os::unix::fs::{FileExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::common::{Home, eventually, refusal, stdout};
 use crate::{FILLED, MODES, assert_clean, files_of, filled};
 
-fn unprotect(path: &Path) -> File {
+pub fn unprotect(path: &Path) -> File {
     std::fs::set_permissions(path, Permissions::from_mode(0o600)).unwrap();
     File::options().read(true).write(true).open(path).unwrap()
 }
 
 /// A negative offset is from the end.
-fn flip(path: &Path, offset: i64) {
+pub fn flip(path: &Path, offset: i64) {
     let file = unprotect(path);
     let base = if offset < 0 { file.metadata().unwrap().len() } else { 0 };
     let (at, mut byte) = (base.strict_add_signed(offset), [0]);
@@ -66,6 +66,81 @@ fn a_memory_file_that_is_cut_short_ends_its_vms_and_is_named() {
         eventually("the VM has stopped", || vm.inspect()["state"] == "stopped");
         let reason = vm.inspect()["reason"].take();
         assert!(reason.as_str().unwrap().contains(name), "{reason}");
+    }
+}
+
+/// The snapshot's one layer, its name, and an offset in it that lies within [`FILLED`].
+fn filled_layer(home: &Home, snapshot: &str) -> (PathBuf, String, i64) {
+    let layer = files_of(home, snapshot).remove(1);
+    let name = layer.file_name().unwrap().to_str().unwrap().to_owned();
+    let page = ramet_probe::page_bytes(FILLED.end / 2, 1);
+    let bytes = std::fs::read(&layer).unwrap();
+    let index = bytes.chunks(page.len()).position(|stored| stored == page).unwrap();
+    (layer, name, (index * page.len() + 100).try_into().unwrap())
+}
+
+#[test]
+fn no_mode_gives_a_guest_a_damaged_page() {
+    let home = Home::native();
+    let snapshot = filled(&home, "");
+    let (layer, name, offset) = filled_layer(&home, &snapshot);
+    drop(home.start_one(&format!("clone {snapshot}")));
+    flip(&layer, offset);
+
+    for mode in ["mmap", "copy"] {
+        home.refuses(&format!("clone {snapshot} --restore-mode {mode}"), &name);
+    }
+    let vm = home.start_one(&format!("clone {snapshot} --restore-mode ondemand"));
+    assert!(vm.console().check(FILLED, 1).is_err(), "no wrong byte is supplied");
+    eventually("the VM has stopped", || vm.inspect()["state"] == "stopped");
+    let reason = vm.inspect()["reason"].take();
+    assert!(reason.as_str().unwrap().contains(&name), "{reason}");
+
+    flip(&layer, offset);
+    assert_eq!(home.attach(&format!("run {snapshot}")).check(FILLED, 1).unwrap(), 0);
+}
+
+#[test]
+fn a_damaged_page_is_never_merged_into_a_new_layer() {
+    let home = Home::native();
+    let snapshot = filled(&home, "");
+    let (layer, name, offset) = filled_layer(&home, &snapshot);
+    let vm = home.start_one(&format!("clone {snapshot} --restore-mode copy"));
+    let mut console = vm.console();
+    flip(&layer, offset);
+
+    // Each layer is larger than the last, so that sooner or later all of them are merged.
+    let mut refusals = 0;
+    for round in 1..=24 {
+        console.fill(FILLED.end..FILLED.end + round * 300, round).unwrap();
+        let save = home.command(&format!("snapshot save {vm} s{round}")).output().unwrap();
+        if save.status.success() {
+            home.refuses(&format!("snapshot verify s{round}"), &name);
+        } else {
+            let said = String::from_utf8_lossy(&save.stderr);
+            assert!(said.contains(&name), "{said}");
+            refusals += 1;
+        }
+    }
+    assert!(refusals > 0, "no merge came to the damaged layer");
+    assert_eq!(console.check(FILLED, 1).unwrap(), 0);
+}
+
+#[test]
+fn a_file_that_changes_under_a_mapped_clone_reaches_no_snapshot_and_no_later_episode() {
+    for is_cut in [false, true] {
+        let home = Home::native();
+        let snapshot = filled(&home, "");
+        let (layer, name, offset) = filled_layer(&home, &snapshot);
+        let vm = home.start_one(&format!("clone {snapshot}"));
+        home.ok(&format!("restore {vm} {snapshot}"));
+        if is_cut {
+            unprotect(&layer).set_len(offset.cast_unsigned()).unwrap();
+        } else {
+            flip(&layer, offset);
+        }
+        home.refuses(&format!("snapshot save {vm} after"), &name);
+        home.refuses(&format!("restore {vm} {snapshot}"), &name);
     }
 }
 

@@ -4,9 +4,9 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use crate::common::{Home, Vm, scaled};
+use crate::common::{Home, Vm, refusal, scaled, wrap};
 use crate::cpu_limits::{ceiling, cgroup_of};
-use crate::{FILLED, assert_clean};
+use crate::{FILLED, assert_clean, filled};
 
 /// The VMM carries this out alone, so a kill never leaves anything to put right.
 const REWIND: &str = "restore vm BASE";
@@ -182,4 +182,44 @@ fn nor_does_a_kill_at_a_random_time() {
         let hits = outcomes.filter(is_hit).take(wanted);
         assert_eq!(hits.count(), wanted, "{line}: too few kills came while it was at work");
     }
+}
+
+#[test]
+fn a_kill_among_several_clones_leaves_all_of_them_or_none() {
+    let home = Home::native();
+    let line = format!("clone {} -n 3", filled(&home, ""));
+    for point in 0.. {
+        let status =
+            home.command(&line).env("RAMET_FAILPOINT", point.to_string()).output().unwrap().status;
+        let names = home.names("ls");
+        if status.success() {
+            return assert!(names.len() == 3 && point > 10, "{names:?} at point {point}");
+        }
+        assert!(names.is_empty(), "{names:?} at point {point}");
+        home.ok("gc");
+        assert_clean(&home);
+    }
+}
+
+#[test]
+fn a_paused_vm_stays_paused_when_its_hibernation_fails_or_is_killed() {
+    let home = Home::native();
+    let (vm, mut console) = home.boot_probe("--memory 64M");
+    console.count().unwrap();
+    home.ok(&format!("pause {vm}"));
+    let hibernate = || home.command(&format!("hibernate {vm}"));
+    let assert_paused = || {
+        assert_eq!(vm.inspect()["state"], "paused");
+        let printed = home.ok(&format!("logs {vm}"));
+        std::thread::sleep(Duration::from_millis(50));
+        assert_eq!(home.ok(&format!("logs {vm}")), printed, "the guest is running");
+    };
+
+    let mut strace = std::process::Command::new("strace");
+    strace.args(["-o", "/dev/null", "-e", "inject=linkat:error=ENOSPC"]);
+    refusal(wrap(&mut strace, &hibernate()), "No space left");
+    assert_paused();
+    let killed = hibernate().env("RAMET_FAILPOINT", "captured").output().unwrap();
+    assert_eq!(killed.status.signal(), Some(9));
+    assert_paused();
 }

@@ -11,6 +11,7 @@ mod hints;
 mod kills;
 mod lifecycle;
 mod limits;
+mod logs;
 mod model;
 mod modes;
 #[expect(dead_code, reason = "bare guests have no images")]
@@ -19,6 +20,7 @@ mod registry;
 #[path = "../common/rewinding.rs"]
 mod rewinding;
 mod snapshots;
+mod store;
 mod stored;
 
 use std::path::PathBuf;

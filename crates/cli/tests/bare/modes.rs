@@ -240,3 +240,16 @@ fn a_snapshot_on_tmpfs_does_not_grow_when_clones_touch_ram_that_is_zero() {
     }
     assert_eq!(layer.metadata().unwrap().blocks(), before);
 }
+
+#[test]
+fn a_clone_keeps_its_own_memory_size_at_a_restore_though_it_was_hibernated() {
+    let home = Home::native();
+    let snapshot = filled(&home, "--max-memory 576M");
+    let vm = home.start_one(&format!("clone {snapshot} --memory 320M"));
+    for line in
+        [format!("hibernate {vm}"), format!("resume {vm}"), format!("restore {vm} {snapshot}")]
+    {
+        home.ok(&line);
+        assert_eq!(vm.inspect()["memory_bytes"], 320 << 20, "{line}");
+    }
+}

@@ -93,7 +93,12 @@ impl Home {
 
     /// `line` is split at spaces. Add arguments that hold spaces to the result.
     pub fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(BINARY);
+        self.command_of(BINARY.as_ref(), line)
+    }
+
+    /// Like [`Self::command`], for another build of Ramet.
+    pub fn command_of(&self, binary: &Path, line: &str) -> Command {
+        let mut command = Command::new(binary);
         command.args(line.split_whitespace()).stdin(Stdio::null());
         command.env("RAMET_HOME", &self.path).env("RAMET_HOST", self.host);
         command.env("RAMET_CACHE", scratch().join("cache"));
@@ -132,6 +137,16 @@ impl Home {
     #[track_caller]
     pub fn sh(&self, line: &str, script: &str) -> String {
         stdout(self.command(line).args(["--", "sh", "-c", script]))
+    }
+
+    /// Runs a script on the machine that runs the VMs, in the folder that holds their files.
+    #[track_caller]
+    pub fn sh_on_host(&self, script: &str) -> String {
+        if self.is_emulated() {
+            self.sh("host exec --timeout 600s", &format!("set -e; cd /store; {script}"))
+        } else {
+            stdout(Command::new("sh").args(["-ec", script]).current_dir(&self.path))
+        }
     }
 
     /// Runs a command that prints the names of new VMs.

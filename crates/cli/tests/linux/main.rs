@@ -6,12 +6,15 @@ mod common;
 mod copies;
 mod emulated_host;
 mod examples;
+mod helpers;
+mod host_disk;
 mod hostile;
 mod identity;
 mod images;
 mod network;
 mod power_cut;
 mod registry;
+mod released;
 mod replaced_binary;
 #[path = "../common/rewinding.rs"]
 mod rewinding;
@@ -36,6 +39,13 @@ fn warm() -> &'static str {
         base.save()
     });
     &NAME
+}
+
+/// A snapshot of `builtin` that the emulated host has, even if this machine could run it itself.
+fn warm_in_emulated_host() -> &'static str {
+    static NAME: LazyLock<String> =
+        LazyLock::new(|| Home::emulated().start_one("boot base builtin --memory 256M").save());
+    if Home::linux().is_emulated() { warm() } else { &NAME }
 }
 
 fn warm_clone() -> Vm<'static> {

@@ -8,13 +8,13 @@ use crate::registry::shell;
 use crate::{warm, warm_clone};
 
 /// The guest knows it as 10.0.2.2.
-fn listener() -> (TcpListener, u16) {
+pub fn listener() -> (TcpListener, u16) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = listener.local_addr().unwrap().port();
     (listener, port)
 }
 
-fn greeter() -> u16 {
+pub fn greeter() -> u16 {
     let (listener, port) = listener();
     std::thread::spawn(move || {
         listener.incoming().for_each(|stream| _ = stream.unwrap().write_all(b"hello\n"))
@@ -22,24 +22,24 @@ fn greeter() -> u16 {
     port
 }
 
-fn dial(port: u16) -> String {
+pub fn dial(port: u16) -> String {
     format!("nc 10.0.2.2 {port} 2>&1; true")
 }
 
-/// The seccomp mode of each process that holds the other end of a connection on loopback.
-fn filters_at_far_end(stream: &TcpStream) -> String {
+/// A line of `/proc/PID/status`, for each process that holds the other end of a connection on loopback.
+pub fn status_at_far_end(stream: &TcpStream, field: &str) -> String {
     let near = stream.local_addr().unwrap().port();
     let far = stream.peer_addr().unwrap().port();
     let script = format!(
         r#"inode=$(awk '$2 ~ /:{far:04X}$/ && $3 ~ /:{near:04X}$/ {{ print $10 }}' /proc/net/tcp)
         for fds in $(find /proc/[0-9]*/fd -lname "socket:?$inode?" -printf '%h\n'); do
-            awk '/^Seccomp:/ {{ print $2 }}' $fds/../status
+            awk '/^{field}:/ {{ print $2 }}' $fds/../status
         done"#
     );
     shell("/".as_ref(), &script)
 }
 
-fn clone_with(flags: &str) -> Vm<'static> {
+pub fn clone_with(flags: &str) -> Vm<'static> {
     Home::linux().start_one(&format!("clone {} {flags}", warm()))
 }
 
@@ -170,7 +170,7 @@ fn a_published_port_needs_no_network_and_lasts_as_long_as_its_vm() {
     let mut stream = TcpStream::connect(&first).unwrap();
     stream.write_all(b"?").and_then(|()| stream.read_exact(&mut [0])).unwrap();
     eventually("only a confined process holds the connection", || {
-        filters_at_far_end(&stream) == "2"
+        status_at_far_end(&stream, "Seccomp") == "2"
     });
     let mut data = vec![0; scaled(2 << 20, 64 << 20)];
     fastrand::Rng::with_seed(2).fill(&mut data);
@@ -240,10 +240,7 @@ fn many_clones_at_once_each_have_a_network() {
 #[test]
 fn a_network_and_a_port_work_beside_their_vm() {
     let home = Home::emulated();
-    let snapshot = match Home::linux().is_emulated() {
-        true => warm().to_owned(),
-        false => home.start_one("boot network-base builtin --memory 256M").save(),
-    };
+    let snapshot = crate::warm_in_emulated_host();
     let script = format!(
         "export RAMET_HOME=/store; nc -l -p 7001 -e echo out &
          ramet clone {snapshot} --name beside --allow 127.0.0.1:7001 -p 7002:7 >/dev/null

@@ -61,8 +61,12 @@ impl Registry {
 
     pub fn ramet_in(&self, home: &Home, line: &str) -> Command {
         let mut command = home.command(line);
-        command.env("DOCKER_CONFIG", self.folder.path()).env("RAMET_OFFLINE", "false");
+        self.log_in(&mut command);
         command
+    }
+
+    pub fn log_in<'a>(&self, command: &'a mut Command) -> &'a mut Command {
+        command.env("DOCKER_CONFIG", self.folder.path()).env("RAMET_OFFLINE", "false")
     }
 
     /// Returns the image's reference.

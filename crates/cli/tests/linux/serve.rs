@@ -20,7 +20,7 @@ fn turn() -> MutexGuard<'static, ()> {
 }
 
 /// Dropping it is `kill -9`.
-struct Server<'a> {
+pub struct Server<'a> {
     home: &'a Home,
     child: Child,
     variables: Vec<(String, String)>,
@@ -37,9 +37,13 @@ impl<'a> Server<'a> {
     }
 
     fn start_in(home: &'a Home, flags: &str, env: &[(&str, String)]) -> Self {
-        let log = tempfile::NamedTempFile::new_in(scratch()).unwrap();
         let mut command = home.command(&format!("serve --listen 127.0.0.1:0 {flags}"));
         command.envs(env.iter().cloned());
+        Self::spawn(home, command)
+    }
+
+    pub fn spawn(home: &'a Home, mut command: Command) -> Self {
+        let log = tempfile::NamedTempFile::new_in(scratch()).unwrap();
         let child = command.stdout(Stdio::piped()).stderr(log.reopen().unwrap()).spawn().unwrap();
         let mut server = Self { home, child, variables: Vec::new(), log };
         for line in BufReader::new(server.child.stdout.take().unwrap()).lines().take(3) {
@@ -55,7 +59,7 @@ impl<'a> Server<'a> {
         std::fs::read_to_string(&self.log).unwrap()
     }
 
-    fn python(&self) -> Command {
+    pub fn python(&self) -> Command {
         let python = scratch().with_file_name("python/bin/python");
         assert!(python.exists(), "{} is missing; run `.ci/setup test`", python.display());
         let mut command = Command::new(python);
@@ -257,7 +261,7 @@ fn under_default_flags_no_sandbox_fills_a_small_disk() {
 
 #[test]
 #[ignore = "starts an emulated host of its own; make test-long runs it"]
-fn a_server_outlives_a_changed_image_and_starts_beside_a_damaged_snapshot() {
+fn a_server_outlives_a_changed_image_and_starts_beside_a_damaged_vm_and_snapshot() {
     let home = Home::emulated_apart();
     let image = tempfile::tempdir().unwrap();
     let pull = |state: &str| {
@@ -271,14 +275,19 @@ fn a_server_outlives_a_changed_image_and_starts_beside_a_damaged_snapshot() {
     pull("changed\n");
     home.ok("gc");
     let kept = run(&first, &["create"]);
+    let damaged = run(&first, &["create"]);
     run(&first, &["rewind", &kept]);
     drop(first);
 
-    home.ok(&format!("snapshot save e2b-{kept} broken"));
-    home.sh("host exec", "echo junk > /store/snapshots/broken/manifest");
+    home.ok(&format!("snapshot save e2b-{damaged} broken"));
+    home.ok(&format!("hibernate e2b-{damaged}"));
+    let files = format!("/store -path '*/e2b-{damaged}/record' -o -path '*/broken/manifest'");
+    home.sh("host exec", &format!("for file in $(find {files}); do echo junk > $file; done"));
     let second = Server::start_in(&home, &format!("{flags} --template broken"), &[]);
-    assert_eq!(second.log().matches(r#""event":"damaged""#).count(), 1, "{}", second.log());
+    assert_eq!(second.log().matches(r#""event":"damaged""#).count(), 2, "{}", second.log());
     run(&second, &["rewind", &kept]);
+    assert_eq!(home.inspect(&format!("e2b-{damaged}"))["state"], "damaged");
+    run(&second, &["kill", &damaged]);
 }
 
 #[test]

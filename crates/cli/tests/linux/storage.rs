@@ -1,6 +1,6 @@
 //! Disks and memory under a real kernel.
 
-use crate::common::{Home, eventually, scaled};
+use crate::common::{Home, Vm, eventually, scaled};
 use crate::{warm, warm_clone};
 
 const FROM_DISK: &str = "sync; echo 3 > /proc/sys/vm/drop_caches";
@@ -79,6 +79,32 @@ fn hibernation_keeps_identity_and_a_stop_keeps_the_disk() {
     assert_eq!(vm.inspect()["reason"], "it was asked to stop");
     vm.home.ok(&format!("start {vm}"));
     assert_eq!(vm.sh("ls /dev/shm; cat /state"), "disk\nmore");
+}
+
+#[test]
+fn a_file_that_was_written_before_a_save_or_a_hibernation_outlasts_a_crash() {
+    let home = Home::linux();
+    let read_after_crash = |vm: &Vm| {
+        // This resets the guest at once, with nothing flushed.
+        home.command(&format!("exec {vm} -- sh -c"))
+            .arg("echo b > /proc/sysrq-trigger")
+            .output()
+            .unwrap();
+        eventually("it has stopped", || vm.inspect()["state"] == "stopped");
+        home.ok(&format!("start {vm}"));
+        vm.sh("cat /file")
+    };
+    let source = warm_clone();
+    source.sh("echo saved > /file");
+    home.ok(&format!("pause {source}"));
+    let vm = home.start_one(&format!("clone {}", source.save()));
+    assert_eq!(source.inspect()["state"], "paused");
+    assert_eq!(read_after_crash(&vm), "saved");
+
+    vm.sh("echo hibernated >> /file");
+    home.ok(&format!("hibernate {vm}"));
+    home.ok(&format!("resume {vm}"));
+    assert_eq!(read_after_crash(&vm), "saved\nhibernated");
 }
 
 #[test]
