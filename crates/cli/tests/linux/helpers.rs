@@ -8,7 +8,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::common::{Home, Vm, eventually, scaled, signal};
 use crate::network::{clone_with, dial, greeter, listener, status_at_far_end};
-use crate::{warm, warm_clone};
+use crate::warm_clone;
 
 /// A snapshot that echoes on port 7.
 fn echo_snapshot() -> String {
@@ -118,11 +118,12 @@ fn an_interrupted_clone_leaves_every_vm_with_its_network_or_no_vm() {
     const COUNT: usize = 4;
     let home = Home::linux();
     let open = greeter();
-    let line = format!("clone {} -n {COUNT} --name cut --allow 127.0.0.1:{open}", warm());
+    let snapshot = warm_clone().save();
+    let line = format!("clone {snapshot} -n {COUNT} --allow 127.0.0.1:{open}");
     let states = || {
         let all = home.json("ls --json");
         let all = all.as_array().unwrap().iter();
-        let ours = all.filter(|vm| vm["name"].as_str().unwrap().starts_with("cut"));
+        let ours = all.filter(|vm| vm["snapshot"] == snapshot);
         ours.map(|vm| (vm["name"].as_str().unwrap().to_owned(), vm["state"] == "running"))
             .collect::<Vec<_>>()
     };

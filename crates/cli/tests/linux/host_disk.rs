@@ -41,7 +41,8 @@ fn a_damaged_disk_block_ends_the_vm_that_reads_it_and_its_file_is_named() {
     let snapshot = source.save();
     drop(source);
     let files = home.json(&format!("snapshot inspect {snapshot}"))["files"].take();
-    let top_layer = files.as_array().unwrap().last().unwrap().as_str().unwrap();
+    let mut files = files.as_array().unwrap().iter().map(|file| file.as_str().unwrap());
+    let top_layer = files.rfind(|file| file.ends_with(".layer")).unwrap();
     let vm = home.start_one(&format!("clone {snapshot}"));
     home.sh_on_host(&format!(
         "chmod u+w {top_layer}; echo n | dd of={top_layer} bs=1M seek=4 conv=notrunc 2>/dev/null"

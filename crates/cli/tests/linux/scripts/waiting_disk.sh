@@ -4,7 +4,7 @@
 small=/tmp/waiting
 mkdir $small
 mount -t tmpfs -o size=400m small $small
-RAMET_HOME=/store ramet snapshot export "$SNAPSHOT" | RAMET_HOME=$small ramet snapshot import base
+RAMET_HOME=/store ramet snapshot export "$SNAPSHOT" | RAMET_HOME=$small ramet snapshot import base >/dev/null
 export RAMET_HOME=$small
 ramet clone base --name vm >/dev/null
 
