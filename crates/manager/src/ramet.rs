@@ -177,6 +177,11 @@ impl Ramet {
         self.host().change(vm, Operation::Pause).map(drop)
     }
 
+    /// Has a Linux guest write out its file systems, and waits for as long as that makes progress.
+    pub fn flush(&self, vm: &Name) -> Result<()> {
+        self.host().change(vm, Operation::Flush).map(drop)
+    }
+
     /// Lets a paused or hibernated VM go on.
     pub fn resume(&self, vm: &Name) -> Result<VmInfo> {
         self.host().change(vm, Operation::Resume)

@@ -92,6 +92,12 @@ pub fn hibernate(mut vm: LockedVm) -> Result<VmInfo> {
     vm.info()
 }
 
+pub fn flush(vm: &LockedVm) -> Result<VmInfo> {
+    vm.permit(Action::Capture)?;
+    flush_guest(vm)?;
+    vm.info()
+}
+
 /// How many scattered pages each of `restores` may copy, from a capture that only they will use.
 /// A flattened file is seldom worth writing for them.
 pub fn copy_budget_for(vm: &Vm, restores: usize) -> u64 {
@@ -164,7 +170,7 @@ fn flush_guest(vm: &Vm) -> Result<()> {
     let Some(linux) = vm.record.spec.linux() else { return Ok(()) };
     if linux.protocol >= FLUSH_VERSION {
         let flushed = vm.vmm().ask(&Request::Flush, FLUSH_TIMEOUT + REQUEST_TIMEOUT);
-        return flushed.cannot(format_args!("capture {}", vm.name));
+        return flushed.cannot(format_args!("flush {}", vm.name));
     }
     if vm.record.state != State::Running || !run_sync(vm).unwrap_or(false) {
         tracing::warn!(

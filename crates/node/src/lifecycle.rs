@@ -23,6 +23,7 @@ pub fn change(node: &Node, name: &Name, operation: Operation) -> Result<VmInfo> 
         Operation::Pause => pause(lock()?),
         Operation::Resume => resume(lock()?),
         Operation::Hibernate => capture::hibernate(lock()?),
+        Operation::Flush => capture::flush(&lock()?),
         Operation::Start { stock, grants } => boot::start(lock()?, stock, grants),
         Operation::Restore { snapshot, options } => {
             restore::restore(node, name, &snapshot, options)

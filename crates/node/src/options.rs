@@ -137,6 +137,7 @@ pub enum Operation {
     },
     SetGrants(Grants),
     SetNetwork(Option<Policy>),
+    Flush,
 }
 
 /// Whether a VM that is running, paused or damaged is removed too.

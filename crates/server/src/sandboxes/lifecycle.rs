@@ -145,10 +145,12 @@ impl Sandboxes {
                 sandbox.id
             )));
         }
+        // This may take longer than a shutdown is given. If it fails, the sandbox runs on.
+        self.ramet.flush(&sandbox.vm)?;
         if !self.ramet.stop(&sandbox.vm, POWER_OFF_TIMEOUT)? {
             return Err(Error::failed(format_args!(
                 "sandbox {} did not shut down in time, and was stopped by force; it is paused, and \
-                 its disk may lack its last writes",
+                 its disk may lack what it wrote while it was shutting down",
                 sandbox.id
             )));
         }
