@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use arbitrary::Arbitrary;
 use ramet_devices::virtio::*;
-use ramet_devices::{Disk, Ioapic};
+use ramet_devices::{Disk, Ioapic, OverlayLifetime};
 use ramet_memory::{Layout, Ram};
 use ramet_snapshot::{Chain, Sections};
 use rustix::fs::MemfdFlags;
@@ -78,7 +78,12 @@ pub fn balloon(input: &[u8]) {
 
 pub fn block(input: &[u8]) {
     let overlay = File::from(rustix::fs::memfd_create("overlay", MemfdFlags::CLOEXEC).unwrap());
-    let disk = Disk::open(Chain::default(), overlay.try_clone().unwrap(), DISK_PAGES, true);
+    let disk = Disk::open(
+        Chain::default(),
+        overlay.try_clone().unwrap(),
+        DISK_PAGES,
+        OverlayLifetime::OutlastsVmm,
+    );
     drive(Block::new(disk.unwrap(), Arc::new(|| {})), input, |block, queues, _| {
         block.retry(queues)
     });

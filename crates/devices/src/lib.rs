@@ -14,6 +14,6 @@ pub mod virtio;
 
 pub use bus::Notifier;
 #[cfg(target_os = "linux")]
-pub use disk::{Disk, DiskError, DiskLimits, free_bytes};
+pub use disk::{Disk, DiskError, DiskLimits, OverlayLifetime, free_bytes};
 pub use ioapic::{Ioapic, IrqLine};
 pub use serial::Serial;

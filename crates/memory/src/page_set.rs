@@ -62,7 +62,9 @@ impl PageSet {
     }
 
     pub fn add_all(&mut self, other: &Self) {
-        other.words().for_each(|(index, bits)| self.insert_word(index, bits));
+        for (index, bits) in other.words() {
+            self.insert_word(index, bits);
+        }
     }
 
     pub fn contains(&self, page: u64) -> bool {
@@ -102,7 +104,9 @@ fn runs_in_word((index, mut bits): (u64, u64)) -> impl Iterator<Item = Range<u64
 impl FromIterator<Range<u64>> for PageSet {
     fn from_iter<I: IntoIterator<Item = Range<u64>>>(ranges: I) -> Self {
         let mut set = Self::default();
-        ranges.into_iter().for_each(|range| set.insert(range));
+        for range in ranges {
+            set.insert(range);
+        }
         set
     }
 }

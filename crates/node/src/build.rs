@@ -5,8 +5,9 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use ramet_core::{Context, Error, Name, Result};
-use ramet_devices::Disk;
+use ramet_devices::{Disk, OverlayLifetime};
 use ramet_snapshot::Chain;
+use ramet_snapshot::stream::Baseline;
 use ramet_store::IfTaken;
 
 use crate::launch::Launched;
@@ -72,11 +73,12 @@ fn publish_disk(vm: &LockedVm, name: &Name) -> Result<()> {
     }
     let pages = vm.record.spec.disk_pages();
     let overlay = vm.folder.existing(OVERLAY).cannot("open the disk")?;
-    let mut disk = Disk::open(Chain::default(), overlay, pages, false).cannot("open the disk")?;
+    let mut disk = Disk::open(Chain::default(), overlay, pages, OverlayLifetime::EndsWithVmm)
+        .cannot("open the disk")?;
     let (mut reader, writer) = std::io::pipe().cannot("make a pipe")?;
     std::thread::scope(|scope| {
         // If this fails, the stream is cut short, which the reader reports.
-        scope.spawn(move || disk.capture(false, BufWriter::new(writer)));
+        scope.spawn(move || disk.capture(Baseline::Unchanged, BufWriter::new(writer)));
         let base = Some((&vm.folder, &vm.record.disk));
         let published = vm.node.store.put_disk(name, base, pages, &mut reader);
         drop(reader);

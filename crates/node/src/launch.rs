@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use ramet_cgroup::{CpuPolicy, Entry, VmSize};
 use ramet_core::{Context, Error, Id, Result, failpoint, random_bytes};
-use ramet_devices::DiskLimits;
+use ramet_devices::{DiskLimits, OverlayLifetime};
 use ramet_protocol::control::{Identity, Wake};
 use ramet_protocol::ipc::Fd;
 use ramet_store::{Access, Folder, OpenFile};
@@ -256,8 +256,11 @@ fn disk_files(vm: &LockedVm, folder: &Folder, occasion: Occasion) -> Result<Opti
         layers: layer_files(vm.node.store.layers_in(folder).files(&record.disk, Access::Read)?),
         overlay: Fd::new(overlay.cannot("open the VM's disk")?),
         pages: linux.disk_pages,
-        // A throwaway VM boots only for a build, which reads its disk once it is gone.
-        durable: record.lifetime == Lifetime::Lasting || occasion == Occasion::Boot,
+        overlay_lifetime: match (record.lifetime, occasion) {
+            // A throwaway VM boots only for a build, which reads its disk once it is gone.
+            (Lifetime::Lasting, _) | (_, Occasion::Boot) => OverlayLifetime::OutlastsVmm,
+            (Lifetime::Throwaway, _) => OverlayLifetime::EndsWithVmm,
+        },
         limits: DiskLimits { max_written_bytes: left, ..granted },
     }))
 }

@@ -12,6 +12,15 @@ use crate::chain::{Chain, Source};
 use crate::error::{Result, damaged};
 use crate::pages::{BATCH_PAGES, PAGE, batches, bytes_in, is_zero, runs_by};
 
+/// What the pages of a capture are a difference from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Baseline {
+    /// The last capture, which has since become the VM's parent.
+    LastCapture,
+    /// What the last capture was a difference from. That capture was never kept.
+    Unchanged,
+}
+
 const END: u32 = 0;
 const DATA: u32 = 1;
 const ZERO: u32 = 2;

@@ -9,7 +9,7 @@
 
 use std::time::Duration;
 
-use ramet_devices::DiskLimits;
+use ramet_devices::{DiskLimits, OverlayLifetime};
 use ramet_memory::{Layout, RestoreMode};
 use ramet_protocol::control::Wake;
 use ramet_protocol::ipc::Fd;
@@ -79,7 +79,7 @@ pub struct DiskFiles {
     pub layers: Vec<LayerFile>,
     pub overlay: Fd,
     pub pages: u64,
-    pub durable: bool,
+    pub overlay_lifetime: OverlayLifetime,
     pub limits: DiskLimits,
 }
 

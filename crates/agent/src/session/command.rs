@@ -80,7 +80,9 @@ impl Command {
         if let Some(deadline) = self.deadline {
             background.kill_at(self.pid, deadline);
         }
-        self.outputs.into_iter().for_each(|output| background.drain(output.fd));
+        for output in self.outputs {
+            background.drain(output.fd);
+        }
     }
 
     /// Kills the command if it still runs. What it left in the background goes on.
@@ -123,8 +125,9 @@ impl Command {
             (false, _) => {}
             (true, Some(_)) => list.until(Instant::now()),
             (true, None) => {
-                let open = self.outputs.iter().filter(|output| output.left.is_none());
-                open.for_each(|output| list.watch(&output.fd, Interest::IN));
+                for output in self.outputs.iter().filter(|output| output.left.is_none()) {
+                    list.watch(&output.fd, Interest::IN);
+                }
             }
         }
     }
@@ -135,7 +138,7 @@ impl Command {
         if mux.at_end(stream.id) {
             self.end_input();
         }
-        self.advance(stream.has_room(mux), ready, |event| stream.say(event))
+        self.advance(stream.has_room(mux), ready, |event| stream.send(event))
     }
 
     /// Reports what the command has done, and returns false once that was its end.
@@ -151,7 +154,9 @@ impl Command {
         }
         // Both outputs get a turn, or a flood on the first would starve the second.
         if has_room {
-            self.outputs.iter_mut().for_each(|output| output.forward(&mut report, ready));
+            for output in &mut self.outputs {
+                output.forward(&mut report, ready);
+            }
         }
         let delivered = self.outputs.iter().all(|output| output.left == Some(0));
         if delivered && let Some(exit) = &self.exit {

@@ -50,7 +50,7 @@ impl Jobs {
                     self.0.push(job);
                     return None;
                 }
-                Err(exit) => stream.say(&Event::Ended(exit)),
+                Err(exit) => stream.send(&Event::Ended(exit)),
             },
             Job::Follow { pid } => match self.find(pid) {
                 Some(job) => {
@@ -58,19 +58,19 @@ impl Jobs {
                     return None;
                 }
                 None => stream
-                    .say(&Event::Ended(Exit::NotFound(format!("no command has the pid {pid}")))),
+                    .send(&Event::Ended(Exit::NotFound(format!("no command has the pid {pid}")))),
             },
             Job::Feed { pid, end } => match self.find(pid) {
                 Some(job) if job.command.takes_input() => {
                     job.feeders.push_back(Feeder { stream, ends_input: end });
                     return None;
                 }
-                Some(_) => stream.say(&Fed::InputClosed),
-                None => stream.say(&Fed::NoSuchJob),
+                Some(_) => stream.send(&Fed::InputClosed),
+                None => stream.send(&Fed::NoSuchJob),
             },
             Job::List => {
                 let jobs = self.0.iter().map(|job| (job.command.pid(), &job.label));
-                stream.say(&jobs.collect::<Vec<_>>());
+                stream.send(&jobs.collect::<Vec<_>>());
             }
         }
         Some(stream)
@@ -88,12 +88,16 @@ impl Jobs {
     }
 
     pub fn process_ended(&mut self, pid: Pid, exit: &Exit) {
-        self.0.iter_mut().for_each(|job| job.command.process_ended(pid, exit));
+        for job in &mut self.0 {
+            job.command.process_ended(pid, exit);
+        }
     }
 
     pub fn watch<'a>(&'a self, mux: &Mux, list: &mut WatchList<'a>) {
         for job in &self.0 {
-            job.followers.iter().for_each(|stream| stream.watch(mux, list));
+            for stream in &job.followers {
+                stream.watch(mux, list);
+            }
             let feeder = job.feeders.front().map(|feeder| feeder.stream.id);
             let has_input = feeder.is_some_and(|id| !mux.inbox(id).is_empty());
             let feeder_is_done = feeder.is_some_and(|id| mux.at_end(id));
@@ -140,7 +144,7 @@ fn start(mut exec: Exec, stdin: bool, launcher: &Launcher) -> Result<Command, Ex
 
 impl Running {
     fn follow(&mut self, mut stream: Stream, mux: &mut Mux) {
-        stream.say(&Event::Started { pid: self.command.pid() });
+        stream.send(&Event::Started { pid: self.command.pid() });
         stream.flush(mux);
         self.followers.push(stream);
     }
@@ -162,11 +166,19 @@ impl Running {
                 released.push(feeder.answer());
             }
         }
-        self.followers.iter_mut().for_each(|stream| stream.flush(mux));
+        for stream in &mut self.followers {
+            stream.flush(mux);
+        }
         let has_room = self.has_room(mux);
-        let report = |event: &Event| self.followers.iter_mut().for_each(|stream| stream.say(event));
+        let report = |event: &Event| {
+            for stream in &mut self.followers {
+                stream.send(event);
+            }
+        };
         let running = self.command.advance(has_room, ready, report);
-        self.followers.iter_mut().for_each(|stream| stream.flush(mux));
+        for stream in &mut self.followers {
+            stream.flush(mux);
+        }
         running
     }
 }
@@ -174,7 +186,7 @@ impl Running {
 impl Feeder {
     /// A command may end on the very input that it is fed, so its end is no failure of the feeder's.
     fn answer(mut self) -> Stream {
-        self.stream.say(&Fed::Taken);
+        self.stream.send(&Fed::Taken);
         self.stream
     }
 }

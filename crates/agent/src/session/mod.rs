@@ -56,7 +56,9 @@ impl Sessions {
     /// Ends every session and kills its command, without a word to the host. Jobs go on.
     pub fn abandon_all(&mut self) {
         self.jobs.forget_streams();
-        self.open.drain(..).for_each(|mut session| session.end(&mut self.background));
+        for mut session in self.open.drain(..) {
+            session.end(&mut self.background);
+        }
     }
 
     pub fn process_ended(&mut self, pid: Pid, exit: &Exit) {
@@ -145,7 +147,7 @@ impl Sessions {
             }
         };
         let session = &mut self.open[index];
-        session.stream.say::<Outcome>(&outcome.as_ref().map(drop).map_err(String::clone));
+        session.stream.send::<Outcome>(&outcome.as_ref().map(drop).map_err(String::clone));
         session.state = outcome.unwrap_or(State::Done);
     }
 
@@ -164,14 +166,14 @@ impl Session {
         self.state = State::Done;
         match Command::start(exec, launcher) {
             Ok(command) => {
-                self.stream.say(&Event::Started { pid: command.pid() });
+                self.stream.send(&Event::Started { pid: command.pid() });
                 if exec.detach {
                     command.detach(background);
                 } else {
                     self.state = State::Command(command);
                 }
             }
-            Err(exit) => self.stream.say(&Event::Ended(exit)),
+            Err(exit) => self.stream.send(&Event::Ended(exit)),
         }
     }
 

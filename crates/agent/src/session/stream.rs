@@ -37,7 +37,7 @@ impl Stream {
         Ok(None)
     }
 
-    pub fn say<T: serde::Serialize>(&mut self, message: &T) {
+    pub fn send<T: serde::Serialize>(&mut self, message: &T) {
         wire::encode(message, &mut self.unsent);
     }
 

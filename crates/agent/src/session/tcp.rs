@@ -67,7 +67,7 @@ impl Tcp {
         let join = |socket| Splice::tcp(socket, stream.id, framing);
         match connect(*address, socket).and_then(join) {
             Ok(splice) => {
-                stream.say(&(Outcome::Ok(()), framing));
+                stream.send(&(Outcome::Ok(()), framing));
                 *self = Self::Joined(splice);
             }
             Err(Errno::INPROGRESS | Errno::ALREADY) if Instant::now() < deadline => {}
@@ -80,8 +80,9 @@ impl Tcp {
                 let is_late = matches!(error, Errno::INPROGRESS | Errno::ALREADY);
                 let error = if is_late { Errno::TIMEDOUT } else { error };
                 let port = address.port();
-                stream
-                    .say::<Outcome>(&Err(format!("cannot reach the guest's port {port}: {error}")));
+                stream.send::<Outcome>(&Err(format!(
+                    "cannot reach the guest's port {port}: {error}"
+                )));
                 return false;
             }
         }

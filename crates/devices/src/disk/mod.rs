@@ -13,7 +13,7 @@ use std::os::unix::fs::FileExt;
 
 pub use limits::DiskLimits;
 use ramet_memory::PageSet;
-use ramet_snapshot::stream::PageWriter;
+use ramet_snapshot::stream::{Baseline, PageWriter};
 use ramet_snapshot::{Chain, Extent, PAGE, runs_by};
 use rustix::fs::FallocateFlags;
 
@@ -50,13 +50,19 @@ enum Place {
     Layers,
 }
 
+/// Whether anyone will read the overlay once the VMM is gone. If not, it is never synced.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+pub enum OverlayLifetime {
+    EndsWithVmm,
+    OutlastsVmm,
+}
+
 #[derive(Debug)]
 pub struct Disk {
     base: Chain,
     overlay: File,
     pages: u64,
-    /// Whether anyone will read the overlay once the VMM is gone.
-    durable: bool,
+    overlay_lifetime: OverlayLifetime,
     allowance: Allowance,
     /// Pages with data in the overlay, and how many they are.
     written: PageSet,
@@ -71,7 +77,12 @@ pub struct Disk {
 }
 
 impl Disk {
-    pub fn open(base: Chain, overlay: File, pages: u64, durable: bool) -> io::Result<Self> {
+    pub fn open(
+        base: Chain,
+        overlay: File,
+        pages: u64,
+        overlay_lifetime: OverlayLifetime,
+    ) -> io::Result<Self> {
         let mut written = PageSet::default();
         let length = overlay.metadata()?.len().saturating_sub(pages * PAGE);
         let mut bitmap = vec![0; usize::try_from(length).map_err(io::Error::other)?];
@@ -83,7 +94,7 @@ impl Disk {
             base,
             overlay,
             pages,
-            durable,
+            overlay_lifetime,
             allowance: Allowance::default(),
             written_count: written.len(),
             fresh: written.clone(),
@@ -163,7 +174,7 @@ impl Disk {
     /// A sync that fails is never [`DiskError::NoRoom`]: the host may have dropped the data, and a
     /// second sync would then report success.
     pub fn flush(&mut self) -> Result<(), DiskError> {
-        if !self.durable {
+        if self.overlay_lifetime == OverlayLifetime::EndsWithVmm {
             return Ok(());
         }
         self.overlay.sync_data()?;
@@ -177,10 +188,9 @@ impl Disk {
         Ok(())
     }
 
-    /// Writes every page that may differ from the parent. The parent is the last capture if that
-    /// was `published`, and otherwise the same as last time.
-    pub fn capture(&mut self, published: bool, to: impl Write) -> Result<(), DiskError> {
-        if published {
+    /// Writes every page that may differ from `baseline`.
+    pub fn capture(&mut self, baseline: Baseline, to: impl Write) -> Result<(), DiskError> {
+        if baseline == Baseline::LastCapture {
             self.captured = PageSet::default();
         }
         self.captured.add_all(&std::mem::take(&mut self.fresh));
@@ -242,7 +252,7 @@ impl Disk {
     }
 
     fn mark_unrecorded(&mut self, pages: Range<u64>) {
-        if self.durable {
+        if self.overlay_lifetime == OverlayLifetime::OutlastsVmm {
             self.unrecorded.insert(pages);
         }
     }

@@ -20,13 +20,14 @@ fn contents(disk: &Disk) -> Vec<u8> {
 }
 
 fn blank_disk() -> Disk {
-    Disk::open(Chain::default(), tempfile::tempfile().unwrap(), PAGES, true).unwrap()
+    Disk::open(Chain::default(), tempfile::tempfile().unwrap(), PAGES, OverlayLifetime::OutlastsVmm)
+        .unwrap()
 }
 
 /// Adds a layer to `layers`, as a snapshot does.
 fn snapshot(disk: &mut Disk, layers: &mut Vec<File>) {
     let mut stream = Vec::new();
-    disk.capture(true, &mut stream).unwrap();
+    disk.capture(Baseline::LastCapture, &mut stream).unwrap();
     let mut layer = LayerWriter::new(tempfile::tempfile().unwrap(), PAGES, Placement::Packed);
     layer.add_changes(&stream[..], &chain(layers)).unwrap();
     layers.push(layer.finish().unwrap());
@@ -35,7 +36,15 @@ fn snapshot(disk: &mut Disk, layers: &mut Vec<File>) {
 #[test]
 fn flushed_writes_outlive_the_vmm_and_a_rewind_drops_them() {
     let overlay = tempfile::tempfile().unwrap();
-    let open = || Disk::open(Chain::default(), overlay.try_clone().unwrap(), PAGES, true).unwrap();
+    let open = || {
+        Disk::open(
+            Chain::default(),
+            overlay.try_clone().unwrap(),
+            PAGES,
+            OverlayLifetime::OutlastsVmm,
+        )
+        .unwrap()
+    };
     let firsts = |disk: &Disk| {
         let all = contents(disk);
         [62, 63, 64, 65, 199].map(|page| all[page * PAGE_SIZE])
@@ -59,7 +68,13 @@ fn any_writes_and_discards_are_what_reads_snapshots_and_a_cold_boot_see() {
         let overlay = tempfile::tempfile().unwrap();
         let base = layers.len();
         let open = |layers: &[File]| {
-            Disk::open(chain(&layers[..base]), overlay.try_clone().unwrap(), PAGES, true).unwrap()
+            Disk::open(
+                chain(&layers[..base]),
+                overlay.try_clone().unwrap(),
+                PAGES,
+                OverlayLifetime::OutlastsVmm,
+            )
+            .unwrap()
         };
         let mut disk = open(&layers);
         for step in 1..=24 {
@@ -79,7 +94,12 @@ fn any_writes_and_discards_are_what_reads_snapshots_and_a_cold_boot_see() {
                 disk.flush().unwrap();
                 assert!(contents(&open(&layers)) == model);
                 snapshot(&mut disk, &mut layers);
-                let clone = Disk::open(chain(&layers), tempfile::tempfile().unwrap(), PAGES, false);
+                let clone = Disk::open(
+                    chain(&layers),
+                    tempfile::tempfile().unwrap(),
+                    PAGES,
+                    OverlayLifetime::EndsWithVmm,
+                );
                 assert!(contents(&clone.unwrap()) == model);
             }
         }

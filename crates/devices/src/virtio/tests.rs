@@ -9,7 +9,7 @@ use virtio_bindings::virtio_mmio::*;
 use vm_memory::{Bytes, GuestAddress};
 
 use super::*;
-use crate::{Disk, Ioapic};
+use crate::{Disk, Ioapic, OverlayLifetime};
 
 fn survives_noise<D: Device>(device: D, pump: impl Fn(&mut D, &mut [Queue]) -> Result<(), Broken>) {
     let ram = Arc::new(Ram::blank(Layout::plain(64 << 20)).unwrap());
@@ -60,7 +60,13 @@ fn survives_noise<D: Device>(device: D, pump: impl Fn(&mut D, &mut [Queue]) -> R
 
 #[test]
 fn noise_in_a_queue_breaks_only_the_device() {
-    let disk = Disk::open(Chain::default(), tempfile::tempfile().unwrap(), 16, false).unwrap();
+    let disk = Disk::open(
+        Chain::default(),
+        tempfile::tempfile().unwrap(),
+        16,
+        OverlayLifetime::EndsWithVmm,
+    )
+    .unwrap();
     survives_noise(Block::new(disk, Arc::new(|| {})), |_, _| Ok(()));
     survives_noise(Rng, |_, _| Ok(()));
     survives_noise(Balloon, |_, _| Ok(()));

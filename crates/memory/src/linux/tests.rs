@@ -9,7 +9,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use fastrand::Rng;
-use ramet_snapshot::stream::PageWriter;
+use ramet_snapshot::stream::{Baseline, PageWriter};
 use ramet_snapshot::{BATCH_PAGES, Chain, Layer, LayerWriter, PAGE_SIZE, Placement, bytes_in};
 
 use super::restore::Restored;
@@ -167,7 +167,7 @@ fn check_against_a_full_copy(mode: Option<RestoreMode>, folder: &Path, seed: u64
     };
 
     let mut parent = None;
-    let mut published = false;
+    let mut baseline = Baseline::Unchanged;
     // As KVM's dirty log has them, once a first rewind has turned it on.
     let mut dirty_log: Option<BTreeSet<u64>> = None;
     for _ in 0..120 {
@@ -192,16 +192,17 @@ fn check_against_a_full_copy(mode: Option<RestoreMode>, folder: &Path, seed: u64
                 unsafe { tracker.rewind(written.map(Vec::from_iter)) }.unwrap();
                 expected = first.contents();
                 parent = None;
-                published = false;
+                baseline = Baseline::Unchanged;
             }
             _ => {
                 let mut stream = Vec::new();
                 // SAFETY: nothing else uses the RAM.
-                unsafe { tracker.capture(published, &mut stream) }.unwrap();
+                unsafe { tracker.capture(baseline, &mut stream) }.unwrap();
                 let captured = parent.as_ref().unwrap_or(&first).with(folder, &stream);
                 assert_same_pages(&captured.contents(), &expected, &context);
-                published = random.u8(..4) > 0;
-                if published {
+                baseline =
+                    if random.u8(..4) > 0 { Baseline::LastCapture } else { Baseline::Unchanged };
+                if baseline == Baseline::LastCapture {
                     parent = Some(captured);
                 }
             }

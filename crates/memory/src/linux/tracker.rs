@@ -7,7 +7,7 @@
 use std::io::Write;
 use std::sync::Arc;
 
-use ramet_snapshot::stream::PageWriter;
+use ramet_snapshot::stream::{Baseline, PageWriter};
 
 use super::changes::{ChangeTracker, InitialContents};
 use super::rewind::Rewinder;
@@ -50,13 +50,12 @@ impl RamTracker {
         })
     }
 
-    /// Writes every page that may differ from the parent. The parent is the last capture if that
-    /// was `published`, and otherwise the same as last time.
+    /// Writes every page that may differ from `baseline`.
     ///
     /// # Safety
     /// No vCPU or device may run meanwhile.
-    pub unsafe fn capture(&mut self, published: bool, to: impl Write) -> Result<()> {
-        if published {
+    pub unsafe fn capture(&mut self, baseline: Baseline, to: impl Write) -> Result<()> {
+        if baseline == Baseline::LastCapture {
             self.pending = PageSet::default();
         }
         self.find_changes()?;

@@ -4,7 +4,7 @@
 use std::io::Write;
 use std::sync::Arc;
 
-use ramet_snapshot::stream::PageWriter;
+use ramet_snapshot::stream::{Baseline, PageWriter};
 
 use crate::error::{Result, cannot};
 use crate::ram::Ram;
@@ -23,7 +23,7 @@ impl RamTracker {
     ///
     /// # Safety
     /// No vCPU or device may run meanwhile.
-    pub unsafe fn capture(&mut self, _published: bool, to: impl Write) -> Result<()> {
+    pub unsafe fn capture(&mut self, _: Baseline, to: impl Write) -> Result<()> {
         // SAFETY: the caller keeps all writers stopped.
         let bytes = unsafe { &*self.ram.mapping.raw_bytes(&(0..self.ram.layout().pages())) };
         let mut stream = PageWriter::new(to);

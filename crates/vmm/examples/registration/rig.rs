@@ -15,6 +15,7 @@ use ramet_hypervisor::whp::lazy::{Options, Report};
 use ramet_hypervisor::{Hypervisor, Vm};
 use ramet_memory::{Layout, Ram, RamTracker, Restore, RestoreMode, Restored};
 use ramet_probe::Probe;
+use ramet_snapshot::stream::Baseline;
 use ramet_snapshot::{Chain, Layer, LayerWriter, Placement, Sections};
 use ramet_vmm::machine::{Boot, Machine, Parts};
 use tempfile::NamedTempFile;
@@ -151,7 +152,7 @@ impl<V: Vm> Guest<V> {
         let layout = self.ram.layout().clone();
         let mut scratch = BufWriter::new(tempfile::tempfile()?);
         // SAFETY: saving has paused the vCPUs, and a bare machine's devices do not touch RAM.
-        unsafe { self.tracker.capture(false, &mut scratch) }?;
+        unsafe { self.tracker.capture(Baseline::Unchanged, &mut scratch) }?;
         let mut scratch = scratch.into_inner()?;
         scratch.rewind()?;
 

@@ -102,8 +102,9 @@ fn open_chain(files: Vec<LayerFile>) -> Result<Chain> {
     Ok(Chain::new(layers))
 }
 
-fn open_disk(DiskFiles { layers, overlay, pages, durable, limits }: DiskFiles) -> Result<Disk> {
-    let mut disk = Disk::open(open_chain(layers)?, overlay.take(), pages, durable)?;
+fn open_disk(files: DiskFiles) -> Result<Disk> {
+    let DiskFiles { layers, overlay, pages, overlay_lifetime, limits } = files;
+    let mut disk = Disk::open(open_chain(layers)?, overlay.take(), pages, overlay_lifetime)?;
     disk.set_limits(limits);
     Ok(disk)
 }

@@ -14,6 +14,7 @@ use ramet_hypervisor::kvm::KvmVm;
 use ramet_memory::{RamTracker, WorkingSet};
 use ramet_protocol::event_loop::{EventLoop, Interest, Ready, Source, WatchList};
 use ramet_snapshot::Sections;
+use ramet_snapshot::stream::Baseline;
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::channel::Channel;
@@ -195,16 +196,19 @@ impl Vm {
     }
 
     pub fn capture(&mut self, capture: &Capture) -> Result<Captured> {
-        let published = capture.parent.is_some() && capture.parent == self.last_capture;
-        if !published && capture.parent != self.parent {
+        let baseline = if capture.parent.is_some() && capture.parent == self.last_capture {
+            Baseline::LastCapture
+        } else if capture.parent == self.parent {
+            Baseline::Unchanged
+        } else {
             return Err(Error::Refused("the VM's record does not match its memory; restore it"));
-        }
+        };
         self.check_mapped_layers()?;
         let started = Instant::now();
         let was_paused = self.paused;
         self.freeze()?;
         self.pause_vcpus();
-        let state = self.write_out(capture, published);
+        let state = self.write_out(capture, baseline);
         self.paused = true;
         let stay_paused = was_paused || (capture.stay_paused && state.is_ok());
         if !stay_paused {
@@ -428,8 +432,8 @@ impl Vm {
         })
     }
 
-    /// RAM and the disk each take note of `published` whether or not the other fails.
-    fn write_out(&mut self, capture: &Capture, published: bool) -> Result<Sections> {
+    /// RAM and the disk each take note of `baseline` whether or not the other fails.
+    fn write_out(&mut self, capture: &Capture, baseline: Baseline) -> Result<Sections> {
         let devices = self.machine.board().peripherals.as_ref();
         // A clone would never be told to look at the request that is waiting.
         if devices.is_some_and(|all| all.block.with_device(|block| block.stall().is_some())) {
@@ -440,9 +444,9 @@ impl Vm {
         self.last_capture = Some(capture.id);
         let mut scratch = BufWriter::with_capacity(SCRATCH_BUFFER, capture.scratch.file());
         // SAFETY: the vCPUs are paused, and devices run only on their threads and on this one.
-        let ram = unsafe { self.tracker.capture(published, &mut scratch) };
+        let ram = unsafe { self.tracker.capture(baseline, &mut scratch) };
         if let Some(devices) = devices {
-            devices.block.with_device(|block| block.disk.capture(published, &mut scratch))?;
+            devices.block.with_device(|block| block.disk.capture(baseline, &mut scratch))?;
         }
         ram?;
         scratch.flush()?;
