@@ -166,16 +166,17 @@ fn stored_bytes(vm: &LockedVm, layers: &Layers) -> Result<u64> {
 }
 
 /// Gets what the guest has written onto its disk, so that a clone that boots cold finds it there.
-fn flush_guest(vm: &Vm) -> Result<()> {
+pub fn flush_guest(vm: &Vm) -> Result<()> {
     let Some(linux) = vm.record.spec.linux() else { return Ok(()) };
     if linux.protocol >= FLUSH_VERSION {
         let flushed = vm.vmm().ask(&Request::Flush, FLUSH_TIMEOUT + REQUEST_TIMEOUT);
         return flushed.cannot(format_args!("flush {}", vm.name));
     }
     if vm.record.state != State::Running || !run_sync(vm).unwrap_or(false) {
+        let fix = if vm.record.spec.boot.stock { "stop and start it" } else { "boot a new VM" };
         tracing::warn!(
             "the agent in {} is from an earlier Ramet and cannot flush its disk, so recent writes \
-             are saved in its memory only; stop and start it to get the present agent",
+             are saved in its memory only; {fix} to get the present agent",
             vm.name
         );
     }

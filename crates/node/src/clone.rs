@@ -7,7 +7,9 @@ use ramet_core::{Context, Id, Name, Result, failpoint};
 use ramet_store::Durability;
 use ramet_vmm::stopwatch::Stopwatch;
 
-use crate::capture::{Afterwards, Captured, adopt_as_parent, capture, copy_budget_for};
+use crate::capture::{
+    Afterwards, Captured, adopt_as_parent, capture, copy_budget_for, flush_guest,
+};
 use crate::group::Group;
 use crate::info::VmInfo;
 use crate::launch::{Launched, Loading};
@@ -46,6 +48,8 @@ pub fn fork(
     let names = clones.names(name)?;
     let mut vm = LockedVm::lock(node, name)?;
     vm.permit(Action::Capture)?;
+    flush_guest(&vm)?;
+    watch.lap("flush");
     let Captured { mut snapshot, staging: _staging } =
         capture(&vm, copy_budget_for(&vm, names.len()), Afterwards::KeepRunning)?;
     adopt_as_parent(&mut vm, &snapshot)?;

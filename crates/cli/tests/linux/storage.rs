@@ -82,7 +82,7 @@ fn hibernation_keeps_identity_and_a_stop_keeps_the_disk() {
 }
 
 #[test]
-fn a_file_that_was_written_before_a_save_or_a_hibernation_outlasts_a_crash() {
+fn a_file_that_was_written_before_a_save_a_fork_or_a_hibernation_outlasts_a_crash() {
     let home = Home::linux();
     let read_after_crash = |vm: &Vm| {
         // This resets the guest at once, with nothing flushed.
@@ -100,6 +100,10 @@ fn a_file_that_was_written_before_a_save_or_a_hibernation_outlasts_a_crash() {
     let vm = home.start_one(&format!("clone {}", source.save()));
     assert_eq!(source.inspect()["state"], "paused");
     assert_eq!(read_after_crash(&vm), "saved");
+
+    home.ok(&format!("resume {source}"));
+    source.sh("echo forked > /file");
+    assert_eq!(read_after_crash(&home.start_one(&format!("fork {source}"))), "forked");
 
     vm.sh("echo hibernated >> /file");
     home.ok(&format!("hibernate {vm}"));
