@@ -21,6 +21,7 @@ pub struct ForkedSpawner(UnixStream);
 impl ForkedSpawner {
     /// Call this as the first act of `main`: all that is in memory now will be in every child.
     pub fn fork<J: Job>(single_threaded: SingleThreaded) -> io::Result<Self> {
+        detect_cpu_features();
         let (ours, theirs) = UnixStream::pair()?;
         single_threaded.fork(None, |single_threaded| serve::<J>(&single_threaded, &theirs))?;
         Ok(Self(ours))
@@ -94,8 +95,15 @@ impl Spawner {
 /// Forks a spawner that takes orders on stdin. The caller then ends, so whoever ran it can reap it
 /// at once.
 pub fn serve_stdin<J: Job>(single_threaded: SingleThreaded) -> io::Result<()> {
+    detect_cpu_features();
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     single_threaded.fork(None, |single_threaded| serve::<J>(&single_threaded, &socket)).map(drop)
+}
+
+/// Fills the standard library's cache of them, which every child then inherits. Each would otherwise
+/// fill its own for its first checksum, and CPUID is slow on a host that is itself a VM.
+fn detect_cpu_features() {
+    std::hint::black_box(std::arch::is_x86_feature_detected!("avx2"));
 }
 
 /// Takes orders until `socket` closes.
