@@ -61,11 +61,8 @@ impl RestoreOptions {
     #[doc(hidden)]
     pub fn check_mode(&self) -> Result<()> {
         if self.prefault && self.mode != RestoreMode::Copy {
-            return Err(Error::bad_setting(
-                Setting::Prefault,
-                "works only on memory that is copied",
-            )
-            .advise(Advice::UseCopyMode));
+            return Err(Error::bad_setting(Setting::Prefault, "needs memory that is copied")
+                .advise(Advice::UseCopyMode));
         }
         Ok(())
     }
