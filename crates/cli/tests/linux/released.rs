@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
+use ramet_manager::has_hardware_virtualization;
+
 use crate::common::{Home, Vm, probe_image, scratch, stdout};
 use crate::registry::Registry;
 use crate::serve::Server;
@@ -44,7 +46,7 @@ fn assert_runs_forks_and_saves(vm: &Vm, script: &str, expected: &str) {
 fn all_that_a_released_build_stored_of_linux_guests_runs_forks_and_saves() {
     for binary in &*RELEASED {
         let home =
-            if Home::linux().is_emulated() { Home::emulated_apart() } else { Home::native() };
+            if has_hardware_virtualization() { Home::native() } else { Home::emulated_apart() };
         let registry = Registry::start();
         let archive = home.path.join("child.ramet");
         let reference = format!("{}/released:child", registry.address);
@@ -76,10 +78,10 @@ fn all_that_a_released_build_stored_of_linux_guests_runs_forks_and_saves() {
         }
 
         assert_eq!(home.json("image ls --json")[0]["name"], "builtin");
-        assert_eq!(home.sh("run builtin", "echo works"), "works");
         let freed = home.ok("gc");
         assert!(freed.contains("is for another kernel or agent"), "{freed}");
         assert_eq!(home.ok("gc"), "");
+        assert_eq!(home.sh("run builtin", "echo works"), "works");
 
         stdout(home.command("snapshot import imported").arg(&archive));
         stdout(&mut registry.ramet_in(&home, &format!("snapshot pull pulled {reference}")));
