@@ -63,8 +63,18 @@ impl Cgroup {
         size: VmSize,
         fence: Option<&CpuSet>,
     ) -> Result<Entry> {
-        // `gc` may take away an empty hierarchy between our steps.
-        self.create(policy, size, fence).or_else(|_| self.create(policy, size, fence))
+        let offer = self.hierarchy.prepare(fence)?;
+        check_placement(&offer, policy.cpus.as_ref())?;
+        let folder = self.cpu_folder();
+        // One that is left over from the VM's last VMM has a quota, and ours must have none yet.
+        if !make_folder(&folder)? {
+            self.remove()?;
+            make_folder(&folder)?;
+        }
+        match &self.hierarchy {
+            Hierarchy::V2 { .. } => set_up_v2(&folder, policy, size, &offer.controllers),
+            Hierarchy::V1 { cpuset, .. } => self.set_up_v1(&folder, cpuset.as_deref(), policy),
+        }
     }
 
     /// Sets the quota, and then the burst, which may not exceed it. Doing it again changes nothing.
@@ -119,21 +129,6 @@ impl Cgroup {
             }
         }
         Ok(())
-    }
-
-    fn create(&self, policy: &CpuPolicy, size: VmSize, fence: Option<&CpuSet>) -> Result<Entry> {
-        let offer = self.hierarchy.prepare(fence)?;
-        check_placement(&offer, policy.cpus.as_ref())?;
-        let folder = self.cpu_folder();
-        // One that is left over from the VM's last VMM has a quota, and ours must have none yet.
-        if !make_folder(&folder)? {
-            self.remove()?;
-            make_folder(&folder)?;
-        }
-        match &self.hierarchy {
-            Hierarchy::V2 { .. } => set_up_v2(&folder, policy, size, &offer.controllers),
-            Hierarchy::V1 { cpuset, .. } => self.set_up_v1(&folder, cpuset.as_deref(), policy),
-        }
     }
 
     fn set_up_v1(&self, cpu: &Path, fenced: Option<&Path>, policy: &CpuPolicy) -> Result<Entry> {

@@ -70,10 +70,13 @@ impl Hierarchy {
         names.iter().filter_map(|name| Id::parse(name.to_str()?)).collect()
     }
 
-    /// The kernel refuses while a VM is in it.
+    /// The kernel refuses while a VM has a cgroup in the CPU folder. The cpuset folder then stays
+    /// too, since it looks empty until that VM's process has entered it.
     pub fn remove_if_empty(&self) {
         for folder in self.folders() {
-            _ = std::fs::remove_dir(folder);
+            if ramet_core::found(std::fs::remove_dir(folder)).is_err() {
+                return;
+            }
         }
     }
 

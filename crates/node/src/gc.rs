@@ -56,7 +56,7 @@ pub fn gc(node: &Node, mode: Mode, current_initrd: Option<&Name>) -> Result<Vec<
         }
     }
     if let Some(hierarchy) = hierarchy.filter(|_| mode == Mode::Repair) {
-        hierarchy.remove_if_empty();
+        node.remove_empty_hierarchy(&hierarchy);
     }
     for folder in abandoned {
         // Without its marker, a group that was abandoned would count as committed.

@@ -90,6 +90,7 @@ impl<'n> Loading<'n> {
             Ok(cgroup) => {
                 let size =
                     VmSize { vcpus: record.spec.vcpus, memory_bytes: record.spec.layout.bytes() };
+                let _kept = node.keep_hierarchy()?;
                 cgroup.provision(&policy, size, node.settings.cpu_fence.as_ref())?
             }
             Err(_) => node.check_cpu_limits(record).map(|()| Entry::default())?,

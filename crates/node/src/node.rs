@@ -1,5 +1,6 @@
 //! The parts that every operation on this machine's VMs draws on.
 
+use std::fs::File;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
@@ -64,6 +65,21 @@ impl Node {
         Hierarchy::find(&self.home, self.settings.cgroup.as_deref())
     }
 
+    /// Holds off [`Self::remove_empty_hierarchy`] until the result is dropped.
+    pub(crate) fn keep_hierarchy(&self) -> Result<File> {
+        let home = File::open(&self.home).and_then(|home| home.lock_shared().map(|()| home));
+        home.cannot("lock the home folder")
+    }
+
+    /// Does nothing while another command is making a cgroup in it.
+    pub(crate) fn remove_empty_hierarchy(&self, hierarchy: &Hierarchy) {
+        if let Ok(home) = File::open(&self.home)
+            && home.try_lock().is_ok()
+        {
+            hierarchy.remove_if_empty();
+        }
+    }
+
     /// The names in the folder of VMs, whether or not they are VMs.
     pub(crate) fn vm_names(&self) -> Result<Vec<Name>> {
         let names = names_in(&self.home.join("vms")).cannot("list VMs")?;
@@ -90,7 +106,10 @@ impl Node {
         let limits = &record.grants.cpu;
         let fence = self.settings.cpu_fence.as_ref();
         match &record.cgroup {
-            Ok(cgroup) => Ok(cgroup.check_placement(limits.cpus.as_ref(), fence)?),
+            Ok(cgroup) => {
+                let _kept = self.keep_hierarchy()?;
+                Ok(cgroup.check_placement(limits.cpus.as_ref(), fence)?)
+            }
             Err(_) if *limits == CpuLimits::default() && fence.is_none() => Ok(()),
             Err(why) => Err(Error::failed(why).while_trying_to("apply the CPU limits")),
         }

@@ -278,3 +278,15 @@ fn with_no_cgroup_a_limit_is_an_error_and_the_default_is_reported_uncapped() {
     );
     assert!(stdout(&mut without("doctor")).contains("VMs run uncapped"));
 }
+
+#[test]
+fn gc_leaves_the_cgroups_that_a_new_vmm_is_about_to_enter() {
+    let home = Home::native();
+    let mut clone = home.command(&format!("clone {} --name vm", filled(&home, "")));
+    let mut clone = clone.env("RAMET_STOPPOINT", "provisioned").spawn().unwrap();
+    let stopped = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+    assert!(waitid(WaitId::Pid(Pid::from_child(&clone)), stopped).unwrap().unwrap().stopped());
+    home.ok("gc");
+    crate::common::signal(&clone, rustix::process::Signal::CONT);
+    assert!(clone.wait().unwrap().success());
+}
