@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Args, value_parser};
 use ramet_manager::{
-    Attributes, Clones, CpuLimits, CpuSet, Exec, Grants, Name, Policy, Port, RestoreMode,
+    Attributes, Clones, CpuLimits, CpuModel, CpuSet, Exec, Grants, Name, Policy, Port, RestoreMode,
     RestoreOptions, Rule, Shape, Zone,
 };
 
@@ -65,6 +65,9 @@ pub struct ShapeFlags {
     /// vCPUs, from 1 to 32 [default: 1]
     #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=32))]
     cpus: Option<u8>,
+    /// The CPU that the guest sees. With baseline, a mixed fleet can share snapshots [default: host]
+    #[arg(long, value_name = "host|baseline")]
+    cpu_model: Option<CpuModel>,
     /// RAM, from 64M to 64G [default: 512M]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     memory: Option<u64>,
@@ -100,7 +103,8 @@ impl From<ShapeFlags> for Shape {
             cpus, memory, max_memory, disk, hugepages, mergeable, reserve, thp, ..
         } = flags;
         let attributes = Attributes { shared: flags.shared_memory, hugepages, mergeable, reserve };
-        Self { cpus, memory, max_memory, disk, attributes, thp, zones: flags.memory_zone }
+        let zones = flags.memory_zone;
+        Self { cpus, cpu_model: flags.cpu_model, memory, max_memory, disk, attributes, thp, zones }
     }
 }
 

@@ -6,6 +6,11 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     #[error("the hypervisor cannot {action}: {error}")]
     Call { action: &'static str, error: std::io::Error },
+    #[error(
+        "this KVM cannot restore a guest's clock; it needs Linux 5.16 or later (on Ubuntu 22.04, \
+         install linux-generic-hwe-22.04 and reboot)"
+    )]
+    TooOld,
     #[error("the saved CPU state cannot be restored: {0}")]
     State(String),
     #[error(

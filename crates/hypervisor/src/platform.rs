@@ -19,16 +19,20 @@ pub struct Feature {
 }
 
 impl Platform {
+    /// The hypervisor or the CPU vendor of `origin`, if that is not this one's.
+    pub fn lacks_kind(&self, origin: &Self) -> Option<String> {
+        let Self { hypervisor, vendor, .. } = self;
+        if *hypervisor != origin.hypervisor {
+            return Some(format!("the {} hypervisor (this is {hypervisor})", origin.hypervisor));
+        }
+        (*vendor != origin.vendor)
+            .then(|| format!("a CPU from {} (this is {vendor})", origin.vendor))
+    }
+
     /// What a guest that booted on `origin` may rely on, and would not find here.
     pub fn lacks(&self, origin: &Self) -> Vec<String> {
-        if self.hypervisor != origin.hypervisor {
-            return vec![format!(
-                "the {} hypervisor (this is {})",
-                origin.hypervisor, self.hypervisor
-            )];
-        }
-        if self.vendor != origin.vendor {
-            return vec![format!("a CPU from {} (this is {})", origin.vendor, self.vendor)];
+        if let Some(kind) = self.lacks_kind(origin) {
+            return vec![kind];
         }
         let mut missing = Vec::new();
         if self.address_bits < origin.address_bits {

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use ramet_cgroup::CpuSet;
 use ramet_core::{Context, Error, ErrorKind, Result, found};
 use ramet_guest::GuestAssets;
+use ramet_hypervisor::CpuModel;
 use ramet_spawn::{ForkedSpawner, Spawner};
 use serde::{Deserialize, Serialize};
 
@@ -58,6 +59,8 @@ pub struct Config {
     pub host: HostKind,
     /// Holds the guest kernel, which homes can share. The default is `cache` in the home folder.
     pub cache: Option<PathBuf>,
+    /// What VMs and templates boot with, unless their shape says otherwise.
+    pub cpu_model: CpuModel,
     /// The host CPUs that VMs may use. The default is all.
     pub cpu_fence: Option<CpuSet>,
     /// A delegated cgroup v2 folder to keep VMs under.
@@ -89,6 +92,7 @@ impl Default for Config {
             binary: "ramet".into(),
             host: HostKind::Native,
             cache: None,
+            cpu_model: CpuModel::default(),
             cpu_fence: None,
             cgroup: None,
             arm_at_spawn: false,
@@ -132,6 +136,7 @@ impl Config {
             host: variable("RAMET_HOST")?.or(chosen).unwrap_or(file.host),
             binary: variable("RAMET_BINARY")?.unwrap_or(file.binary),
             cache: variable("RAMET_CACHE")?.or(file.cache),
+            cpu_model: variable("RAMET_CPU_MODEL")?.unwrap_or(file.cpu_model),
             cpu_fence: variable("RAMET_CPU_FENCE")?.or(file.cpu_fence),
             cgroup: variable("RAMET_CGROUP")?.or(file.cgroup),
             arm_at_spawn: variable("RAMET_ARM_AT_SPAWN")?.unwrap_or(file.arm_at_spawn),

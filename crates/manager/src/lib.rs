@@ -35,6 +35,7 @@ pub use ramet_cgroup::{CpuLimits, CpuPolicy, CpuSet};
 pub use ramet_core::{Advice, Error, ErrorKind, Name, Result, Setting};
 pub use ramet_devices::DiskLimits;
 pub use ramet_emulator::Status as EmulatorStatus;
+pub use ramet_hypervisor::CpuModel;
 pub use ramet_memory::{Attributes, RestoreMode, Zone};
 pub use ramet_net::{Policy, Port, Rule};
 pub use ramet_node::{

@@ -91,7 +91,7 @@ impl Ramet {
                     cmdline: cmdline.clone(),
                     stock: false,
                 };
-                let spec = shape.spec(boot, GuestKind::Bare)?;
+                let spec = shape.spec(&env.config, boot, GuestKind::Bare)?;
                 NewVm { name: name.clone(), spec, disk: None, grants }
             }
             Guest::Linux { image, kernel } => {

@@ -3,8 +3,11 @@
 use std::path::PathBuf;
 
 use ramet_core::{Error, Result, Setting};
+use ramet_hypervisor::CpuModel;
 use ramet_memory::{Attributes, Layout, LayoutError, Zone};
 use ramet_store::{BootFiles, DISK_SIZES, GuestKind, MAX_VCPUS, Spec};
+
+use crate::config::Config;
 
 const DEFAULT_MEMORY: u64 = 512 << 20;
 
@@ -13,6 +16,8 @@ const DEFAULT_MEMORY: u64 = 512 << 20;
 pub struct Shape {
     /// From 1 to 32. The default is 1.
     pub cpus: Option<u8>,
+    /// The default is [`Config::cpu_model`].
+    pub cpu_model: Option<CpuModel>,
     /// From 64 MiB to 64 GiB. The default is 512 MiB, or the sum of the zones.
     pub memory: Option<u64>,
     /// The most that clones can grow to. The default is no growth.
@@ -36,8 +41,13 @@ impl Shape {
         self.vcpus().and(self.layout()).map(drop)
     }
 
-    pub(crate) fn spec(&self, boot: BootFiles, guest: GuestKind) -> Result<Spec> {
-        Ok(Spec { vcpus: self.vcpus()?, layout: self.layout()?, boot, guest })
+    pub(crate) fn spec(&self, config: &Config, boot: BootFiles, guest: GuestKind) -> Result<Spec> {
+        let cpu_model = self.cpu_model(config);
+        Ok(Spec { vcpus: self.vcpus()?, cpu_model, layout: self.layout()?, boot, guest })
+    }
+
+    pub(crate) fn cpu_model(&self, config: &Config) -> CpuModel {
+        self.cpu_model.unwrap_or(config.cpu_model)
     }
 
     pub(crate) fn vcpus(&self) -> Result<u8> {

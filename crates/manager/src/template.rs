@@ -94,13 +94,14 @@ pub fn linux_vm(
     let pages = image.disk_pages(shape.disk);
     let boot = linux_boot_files(env, kernel)?;
     let disk = image_disk(env, image, pages, &boot)?;
-    let spec = shape.spec(boot, GuestKind::Linux(image.linux(pages)))?;
+    let spec = shape.spec(&env.config, boot, GuestKind::Linux(image.linux(pages)))?;
     Ok(NewVm { name, spec, disk: Some(disk), grants: Grants::default() })
 }
 
 fn template_name(env: &Environment, image: &Image, shape: &Shape) -> Result<Name> {
     let assets = env.config.guest_assets(&env.progress)?;
-    let key = (assets.id(), shape.vcpus()?, shape.layout()?, image.disk_pages(shape.disk));
+    let cpus = (shape.vcpus()?, shape.cpu_model(&env.config));
+    let key = (assets.id(), cpus, shape.layout()?, image.disk_pages(shape.disk));
     Ok(image.template_name(&serde_json::to_string(&key).expect("it is plain data")))
 }
 
@@ -114,7 +115,7 @@ fn image_disk(env: &Environment, image: &Image, pages: u64, boot: &BootFiles) ->
         let mut has_booted = false;
         let unpack_with = |memory, has_booted: &mut bool| {
             let shape = Shape { memory, ..Default::default() };
-            let spec = shape.spec(boot.clone(), GuestKind::Linux(linux.clone()))?;
+            let spec = shape.spec(&env.config, boot.clone(), GuestKind::Linux(linux.clone()))?;
             let disk = Some(blank.clone());
             let new =
                 NewVm { name: Name::generate("unpack"), spec, disk, grants: Grants::default() };

@@ -2,7 +2,7 @@
 
 use ramet_core::{Error, Result};
 use ramet_protocol::ipc::Fd;
-use ramet_store::{BootFiles, GuestKind};
+use ramet_store::{BootFiles, GuestKind, Spec};
 use ramet_vmm::api::Start;
 use ramet_vmm::stopwatch::Stopwatch;
 
@@ -19,10 +19,10 @@ use crate::vm::damaged;
 pub fn boot(node: &Node, new: NewVm, lifetime: Lifetime) -> Result<Launched<'_>> {
     let NewVm { name, spec, disk, grants } = new;
     let watch = Stopwatch::start();
-    let platform = &node.kvm()?.platform;
+    let platform = node.kvm()?.cpu.platform(spec.cpu_model);
     spec.layout.check_reach(platform.address_bits).map_err(Error::invalid)?;
-    let start = open_boot_files(node, &spec.boot)?;
-    let mut record = Record::new(spec, platform.clone(), lifetime);
+    let start = open_boot_files(node, &spec)?;
+    let mut record = Record::new(spec, platform, lifetime);
     node.grant(&mut record, grants)?;
     let disk = disk.map(|disk| node.store.disk(&disk)).transpose()?;
     if let Some((_, layers)) = &disk {
@@ -48,8 +48,8 @@ pub fn start(mut vm: LockedVm, stock: Option<BootFiles>, grants: Grants) -> Resu
             linux.protocol = ramet_protocol::VERSION;
         }
     }
-    let start = open_boot_files(node, &record.spec.boot)?;
-    record.platform = node.kvm()?.platform.clone();
+    let start = open_boot_files(node, &record.spec)?;
+    record.platform = node.kvm()?.cpu.platform(record.spec.cpu_model);
     record.restored_from = None;
     record.parent = None;
     record.restore = None;
@@ -58,11 +58,13 @@ pub fn start(mut vm: LockedVm, stock: Option<BootFiles>, grants: Grants) -> Resu
     launch(vm, start, watch)?.vm.info()
 }
 
-fn open_boot_files(node: &Node, files: &BootFiles) -> Result<Start> {
+fn open_boot_files(node: &Node, spec: &Spec) -> Result<Start> {
+    let files = &spec.boot;
     let open = |name| node.store.boot_files.open(name).map(Fd::new);
     Ok(Start::Boot {
         kernel: open(&files.kernel)?,
         initrd: files.initrd.as_ref().map(open).transpose()?,
         cmdline: files.cmdline.clone(),
+        cpu_model: spec.cpu_model,
     })
 }

@@ -187,7 +187,7 @@ impl Host for Node {
         form: Import,
         input: &mut dyn Read,
     ) -> Result<SnapshotInfo> {
-        archive::import(&self.store, &self.kvm()?.platform, snapshot, if_taken, form, input)?;
+        archive::import(&self.store, &self.kvm()?.cpu, snapshot, if_taken, form, input)?;
         self.inspect_snapshot(snapshot)
     }
 
@@ -207,7 +207,7 @@ impl Host for Node {
             Artifact::Product(Product::Disk(name)) => self.store.has_disk(&name),
             Artifact::Product(Product::Template(name)) => {
                 let Ok(template) = self.store.snapshot(&name) else { return Ok(false) };
-                template.manifest.check_runs_on(&self.kvm()?.platform).is_ok()
+                template.check_runs_on(&self.kvm()?.cpu).is_ok()
                     && template.check_indexes().is_ok()
                     && template.ram_files(RestoreMode::Mmap).is_ok()
             }

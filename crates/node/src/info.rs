@@ -7,6 +7,7 @@ use std::time::SystemTime;
 use ramet_cgroup::CpuPolicy;
 use ramet_core::{Advice, Name, Result};
 use ramet_devices::DiskLimits;
+use ramet_hypervisor::CpuModel;
 use ramet_memory::RestoreMode;
 use ramet_net::{Policy, Port};
 use ramet_vmm::machine::Stop;
@@ -33,6 +34,7 @@ pub struct VmInfo {
     /// The snapshot that it was restored from.
     pub snapshot: Option<Name>,
     pub cpus: u8,
+    pub cpu_model: CpuModel,
     pub memory_bytes: u64,
     pub max_memory_bytes: u64,
     pub disk_bytes: u64,
@@ -71,6 +73,7 @@ impl VmInfo {
             image: None,
             snapshot: None,
             cpus: 0,
+            cpu_model: CpuModel::default(),
             memory_bytes: 0,
             max_memory_bytes: 0,
             disk_bytes: 0,
@@ -123,6 +126,7 @@ pub struct SnapshotInfo {
     pub created: String,
     pub image: Option<String>,
     pub cpus: u8,
+    pub cpu_model: CpuModel,
     pub memory_bytes: u64,
     pub max_memory_bytes: u64,
     /// The pages of RAM and disk that it added to its parent's.
@@ -144,6 +148,7 @@ impl SnapshotInfo {
             created: timestamp(SystemTime::UNIX_EPOCH),
             image: None,
             cpus: 0,
+            cpu_model: CpuModel::default(),
             memory_bytes: 0,
             max_memory_bytes: 0,
             stored_bytes: 0,

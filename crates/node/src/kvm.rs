@@ -5,8 +5,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use ramet_core::{Advice, Context, Error, Result};
-use ramet_hypervisor::kvm::Kvm;
-use ramet_hypervisor::{Hypervisor, Platform};
+use ramet_hypervisor::kvm::{HostCpu, Kvm};
 use ramet_snapshot::{Section, Sections};
 use ramet_store::Folder;
 use serde::{Deserialize, Serialize};
@@ -15,11 +14,11 @@ const CACHE_FILE: &str = "kvm-facts.cache";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct KvmFacts {
-    pub platform: Platform,
+    pub cpu: HostCpu,
     pub two_level_paging: bool,
 }
 
-/// Asking KVM takes a millisecond, so the answer is kept until the host reboots or Ramet changes.
+/// Asking KVM takes milliseconds, so the answer is kept until the host reboots or Ramet changes.
 #[derive(Serialize, Deserialize)]
 struct Cached {
     boot_id: String,
@@ -29,15 +28,14 @@ struct Cached {
 
 impl Section for Cached {
     const KIND: &'static str = "facts";
-    const VERSION: u32 = 2;
+    const VERSION: u32 = 3;
 }
 
 impl KvmFacts {
     pub fn query() -> Result<Self> {
         let two_level_paging = Kvm::host_has_two_level_paging();
-        let platform =
-            Kvm::new(open_kvm()?.into(), two_level_paging).platform().cannot("use KVM")?;
-        Ok(Self { platform, two_level_paging })
+        let cpu = Kvm::new(open_kvm()?.into(), two_level_paging).host_cpu().cannot("use KVM")?;
+        Ok(Self { cpu, two_level_paging })
     }
 
     /// The facts that `home` has cached, or else those that `query` gives.

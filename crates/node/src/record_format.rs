@@ -11,7 +11,7 @@ use ramet_memory::RestoreMode;
 use ramet_net::{Policy, Port, Rule};
 use ramet_snapshot::{EarlierSection, Section, Sections};
 use ramet_store::Layers;
-use ramet_store::format::{PagesV1, PlatformV1, SpecV1};
+use ramet_store::format::{PagesV1, PlatformV1, SpecV1, cpu_model_in, put_cpu_model};
 use serde::{Deserialize, Serialize};
 
 use crate::info::RestoreInfo;
@@ -24,13 +24,15 @@ const KIND: &str = "vm";
 pub fn encode(record: &Record) -> ramet_snapshot::Result<Vec<u8>> {
     let mut sections = Sections::default();
     sections.put(&RecordV2::from(record));
+    put_cpu_model(record.spec.cpu_model, &mut sections);
     sections.to_bytes()
 }
 
 /// Returns the record, and the version that it was stored with.
 pub fn decode(bytes: &[u8]) -> ramet_snapshot::Result<(Record, u32)> {
     let sections = Sections::from_bytes(bytes)?;
-    let record = sections.get::<RecordV2>()?.into();
+    let mut record: Record = sections.get::<RecordV2>()?.into();
+    record.spec.cpu_model = cpu_model_in(&sections)?;
     let version = sections.versions().find(|(kind, _)| *kind == KIND).map(|(_, version)| version);
     Ok((record, version.expect("the section was found")))
 }

@@ -38,7 +38,7 @@ impl RestorePlan {
         options: RestoreOptions,
     ) -> Result<Self> {
         let manifest = &snapshot.manifest;
-        manifest.check_runs_on(&node.kvm()?.platform)?;
+        snapshot.check_runs_on(&node.kvm()?.cpu)?;
         options.check_mode()?;
         let captured = &manifest.spec.layout;
         let layout = captured.grown_to(options.memory.unwrap_or(captured.bytes()));

@@ -125,6 +125,7 @@ pub fn inspect_snapshot(node: &Node, name: &Name) -> Result<SnapshotInfo> {
         created: timestamp(*created),
         image: spec.image(),
         cpus: spec.vcpus,
+        cpu_model: spec.cpu_model,
         memory_bytes: spec.layout.bytes(),
         max_memory_bytes: spec.layout.capacity,
         stored_bytes: *stored_bytes,

@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use ramet_cgroup::Entry;
 use ramet_core::{Error, ErrorKind, Name, Result};
-use ramet_hypervisor::Platform;
+use ramet_hypervisor::CpuModel;
+use ramet_hypervisor::kvm::HostCpu;
 use ramet_memory::Layout;
 use ramet_net::Port;
 use ramet_store::{BootFiles, GuestKind, Spec};
@@ -51,13 +52,7 @@ impl Runtime for CrashingRuntime {
     }
 
     fn query_kvm(&self) -> Result<KvmFacts> {
-        let platform = Platform {
-            hypervisor: "kvm".into(),
-            vendor: "any".into(),
-            address_bits: 40,
-            features: Vec::new(),
-        };
-        Ok(KvmFacts { platform, two_level_paging: true })
+        Ok(KvmFacts { cpu: HostCpu::featureless(), two_level_paging: true })
     }
 }
 
@@ -76,13 +71,19 @@ impl Fixture {
         let kernel = Name::internal("file", "kernel");
         node.put_boot_file(&kernel, 0, &mut std::io::empty()).unwrap();
         let boot = BootFiles { kernel, initrd: None, cmdline: String::new(), stock: false };
-        let spec = Spec { vcpus: 1, layout: Layout::plain(64 << 20), boot, guest: GuestKind::Bare };
+        let spec = Spec {
+            vcpus: 1,
+            cpu_model: CpuModel::Host,
+            layout: Layout::plain(64 << 20),
+            boot,
+            guest: GuestKind::Bare,
+        };
         Self { node, name: "vm".parse().unwrap(), spec, _home: home }
     }
 
     /// Leaves the VM as a command would that was killed with its record like this.
     fn leave(&self, change: impl FnOnce(&mut Record)) {
-        let platform = self.node.kvm().unwrap().platform.clone();
+        let platform = self.node.kvm().unwrap().cpu.platform(CpuModel::Host);
         let mut record = Record::new(self.spec.clone(), platform, Lifetime::Lasting);
         change(&mut record);
         let vm = LockedVm::create(&self.node, &self.name, record).unwrap();

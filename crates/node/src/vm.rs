@@ -162,6 +162,7 @@ impl Vm {
             image: spec.image(),
             snapshot: snapshot.filter(|name| !name.is_internal()),
             cpus: spec.vcpus,
+            cpu_model: spec.cpu_model,
             memory_bytes: spec.layout.bytes(),
             max_memory_bytes: spec.layout.capacity,
             disk_bytes: spec.disk_pages() * PAGE,

@@ -6,7 +6,7 @@
 use std::io::{self, BufReader, BufWriter, Read, Write};
 
 use ramet_core::{Id, Name};
-use ramet_hypervisor::{Platform, kvm};
+use ramet_hypervisor::kvm::{self, HostCpu};
 use ramet_memory::COPY_BUDGET;
 use ramet_snapshot::Sections;
 use ramet_snapshot::stream::PageWriter;
@@ -108,7 +108,7 @@ fn compressor<W: Write>(output: W) -> io::Result<zstd::Encoder<'static, W>> {
 /// Publishes the snapshot in `input`, unless a host like `here` cannot run it.
 pub fn import(
     store: &Store,
-    here: &Platform,
+    here: &HostCpu,
     name: &Name,
     if_taken: IfTaken,
     form: Import,
@@ -124,10 +124,9 @@ pub fn import(
     let mut input = BufReader::new(input);
     let state = read_state(&mut input).cannot(action)?;
     let claimed = Manifest::from_sections(&state)?;
-    claimed.check_runs_on(here)?;
-    // The manifest only claims what the guest needs. The vCPUs' state shows it.
-    let claimed = Manifest { platform: platform_shown_by(&state)?, ..claimed };
-    claimed.check_runs_on(here)?;
+    claimed.check_runs_on(here, &state)?;
+    kvm::check_sections(&state)
+        .map_err(|why| Error::Invalid(format!("cannot use the snapshot: {why}")))?;
 
     let staging = store.temporary.stage()?;
     let mut pages = Pages::default();
@@ -152,11 +151,6 @@ pub fn import(
     manifest.spec.layout.unmerge();
     store.complete_snapshot(&staging, manifest, state, COPY_BUDGET)?;
     store.snapshots.publish(&staging, name, if_taken)
-}
-
-fn platform_shown_by(state: &Sections) -> Result<Platform> {
-    let platform = kvm::check_sections(state).and_then(|()| kvm::required_platform(state));
-    platform.map_err(|why| Error::Invalid(format!("cannot use the snapshot: {why}")))
 }
 
 /// Returns how many bytes the new layers store.

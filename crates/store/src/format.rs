@@ -5,9 +5,10 @@
 //! store something new, add a type with the next version, and convert the previous one to it.
 
 use ramet_core::{Id, Name};
-use ramet_hypervisor::{Feature, Platform};
+use ramet_hypervisor::{CpuModel, Feature, Platform};
 use ramet_memory::{Attributes, Layout, Zone};
 use ramet_protocol::control::Defaults;
+use ramet_snapshot::{Section, Sections};
 use serde::{Deserialize, Serialize};
 
 use crate::layers::{Layers, Pages};
@@ -33,16 +34,37 @@ impl From<&Spec> for SpecV1 {
     }
 }
 
+/// The CPU model is not in it. See [`cpu_model_in`].
 impl From<SpecV1> for Spec {
     fn from(stored: SpecV1) -> Self {
         let SpecV1 { vcpus, layout, kernel, initrd, cmdline, stock, linux } = stored;
         Self {
             vcpus,
+            cpu_model: CpuModel::Host,
             layout: layout.into(),
             boot: BootFiles { kernel, initrd, cmdline, stock },
             guest: linux.map_or(GuestKind::Bare, |linux| GuestKind::Linux(linux.into())),
         }
     }
+}
+
+/// The name of the model that a cold boot takes, in a section beside the one with the [`SpecV1`].
+#[derive(Serialize, Deserialize)]
+struct CpuModelV1(String);
+
+impl Section for CpuModelV1 {
+    const KIND: &'static str = "cpu-model";
+    const VERSION: u32 = 1;
+}
+
+pub fn put_cpu_model(model: CpuModel, sections: &mut Sections) {
+    sections.put(&CpuModelV1(model.to_string()));
+}
+
+/// The first release stored none, and had only the host's.
+pub fn cpu_model_in(sections: &Sections) -> ramet_snapshot::Result<CpuModel> {
+    let Some(CpuModelV1(name)) = sections.find()? else { return Ok(CpuModel::Host) };
+    name.parse().map_err(|why| ramet_snapshot::Error::Damaged(format!("its CPU model {why}")))
 }
 
 #[derive(Serialize, Deserialize)]

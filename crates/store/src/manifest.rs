@@ -4,11 +4,12 @@ use std::time::SystemTime;
 
 use ramet_core::{Id, Name};
 use ramet_hypervisor::Platform;
+use ramet_hypervisor::kvm::HostCpu;
 use ramet_snapshot::{PAGE, Section, Sections};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Error, Result};
-use crate::format::{PagesV1, PlatformV1, SpecV1};
+use crate::format::{PagesV1, PlatformV1, SpecV1, cpu_model_in, put_cpu_model};
 use crate::layers::{MAX_LAYERS, Pages};
 use crate::spec::{DISK_SIZES, MAX_VCPUS, Spec};
 
@@ -50,11 +51,12 @@ impl Manifest {
     /// It may have been imported, so nothing in it is taken on trust.
     pub fn from_sections(sections: &Sections) -> Result<Self> {
         let stored: ManifestV1 = sections.get().cannot("use the snapshot")?;
+        let cpu_model = cpu_model_in(sections).cannot("use the snapshot")?;
         let manifest = Self {
             id: stored.id,
             created: stored.created,
             parent: stored.parent,
-            spec: stored.spec.into(),
+            spec: Spec { cpu_model, ..stored.spec.into() },
             platform: stored.platform.into(),
             pages: stored.pages.into(),
             stored_bytes: stored.stored_bytes,
@@ -66,6 +68,7 @@ impl Manifest {
     }
 
     pub(crate) fn put_into(&self, sections: &mut Sections) {
+        put_cpu_model(self.spec.cpu_model, sections);
         sections.put(&ManifestV1 {
             id: self.id,
             created: self.created,
@@ -79,8 +82,11 @@ impl Manifest {
         });
     }
 
-    pub fn check_runs_on(&self, here: &Platform) -> Result<()> {
-        let mut missing = here.lacks(&self.platform);
+    /// `state` is that of its snapshot.
+    pub fn check_runs_on(&self, here: &HostCpu, state: &Sections) -> Result<()> {
+        let missing = here.lacks(&self.platform, state);
+        let mut missing =
+            missing.map_err(|why| Error::Invalid(format!("cannot use the snapshot: {why}")))?;
         if let Some(linux) = self.spec.linux()
             && linux.protocol > ramet_protocol::VERSION
         {

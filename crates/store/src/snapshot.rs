@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use ramet_core::found;
+use ramet_hypervisor::kvm::HostCpu;
 use ramet_memory::{MappingPlan, RestoreMode};
 use ramet_snapshot::{LayerWriter, Placement, Sections};
 use rustix::fs::OFlags;
@@ -60,6 +61,10 @@ impl Snapshot {
         manifest.put_into(&mut state);
         write_manifest(&folder, &state)?;
         Ok(Self { folder, manifest, state, durability: Durability::Lasting, checked })
+    }
+
+    pub fn check_runs_on(&self, here: &HostCpu) -> Result<()> {
+        self.manifest.check_runs_on(here, &self.state)
     }
 
     pub fn layers(&self) -> LayerFolder<'_> {

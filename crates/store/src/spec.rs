@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 
 use ramet_core::Name;
+use ramet_hypervisor::CpuModel;
 use ramet_memory::Layout;
 use ramet_protocol::control::Defaults;
 use serde::{Deserialize, Serialize};
@@ -15,6 +16,7 @@ pub const DISK_SIZES: RangeInclusive<u64> = 16 << 20..=4 << 40;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Spec {
     pub vcpus: u8,
+    pub cpu_model: CpuModel,
     pub layout: Layout,
     pub boot: BootFiles,
     pub guest: GuestKind,

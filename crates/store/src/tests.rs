@@ -29,7 +29,13 @@ fn publish(store: &Store, name: &Name, initrd: &str, fills: &[u8]) -> Snapshot {
         cmdline: String::new(),
         stock: true,
     };
-    let spec = Spec { vcpus: 1, layout: Layout::plain(64 << 20), boot, guest: GuestKind::Bare };
+    let spec = Spec {
+        vcpus: 1,
+        cpu_model: Default::default(),
+        layout: Layout::plain(64 << 20),
+        boot,
+        guest: GuestKind::Bare,
+    };
     let staging = store.temporary.stage().unwrap();
     let mut pages = Pages::default();
     for fill in fills {

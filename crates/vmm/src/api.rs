@@ -10,6 +10,7 @@
 use std::time::Duration;
 
 use ramet_devices::{DiskLimits, OverlayLifetime};
+use ramet_hypervisor::CpuModel;
 use ramet_memory::{Layout, RestoreMode};
 use ramet_protocol::control::Wake;
 use ramet_protocol::ipc::Fd;
@@ -53,6 +54,7 @@ pub enum Start {
         kernel: Fd,
         initrd: Option<Fd>,
         cmdline: String,
+        cpu_model: CpuModel,
     },
     Restore {
         id: CaptureId,

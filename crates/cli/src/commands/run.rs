@@ -4,7 +4,8 @@ use std::ffi::OsString;
 
 use anyhow::{Result, bail};
 use ramet_manager::{
-    ErrorKind, Event, Name, Process, Program, Ramet, RestoreOptions, Session as FirstStream, Shape,
+    CpuModel, ErrorKind, Event, Name, Process, Program, Ramet, RestoreOptions,
+    Session as FirstStream, Shape,
 };
 
 use crate::flags::{ExecFlags, RestoreFlags};
@@ -20,6 +21,9 @@ pub struct Run {
     /// With an image: the vCPUs of its template [default: 1]
     #[arg(long, value_name = "N")]
     cpus: Option<u8>,
+    /// With an image: the CPU that its template sees [default: host]
+    #[arg(long, value_name = "host|baseline")]
+    cpu_model: Option<CpuModel>,
     /// A snapshot or, if none has this name, an image
     #[arg(value_name = "IMAGE|SNAPSHOT")]
     source: String,
@@ -47,7 +51,13 @@ impl Run {
         let input = self.exec.interactive || self.exec.tty;
         let start = |snapshot: &Name, options| ramet.run(snapshot, options, first.clone(), input);
 
-        let run = start_from(ramet, &self.source, self.cpus, options, start)?;
+        let shape = Shape {
+            cpus: self.cpus,
+            cpu_model: self.cpu_model,
+            memory: options.memory,
+            ..Default::default()
+        };
+        let run = start_from(ramet, &self.source, &shape, options, start)?;
 
         output::warn_of_fallback(&run.info);
         output::tell_picked_ports(&run.info);
@@ -80,22 +90,22 @@ impl Run {
 fn start_from<T>(
     ramet: &Ramet,
     source: &str,
-    cpus: Option<u8>,
+    shape: &Shape,
     options: RestoreOptions,
     start: impl Fn(&Name, RestoreOptions) -> ramet_manager::Result<T>,
 ) -> Result<T> {
     let snapshot = source.parse::<Name>().ok();
     if let Some(name) = &snapshot {
-        if cpus.is_some() && ramet.inspect_snapshot(name).is_ok() {
-            bail!("{name} is a snapshot, whose vCPUs were fixed at boot; leave out --cpus");
+        let flag = shape.cpus.map(|_| "--cpus").or(shape.cpu_model.map(|_| "--cpu-model"));
+        if let Some(flag) = flag.filter(|_| ramet.inspect_snapshot(name).is_ok()) {
+            bail!("{name} is a snapshot, whose vCPUs were fixed at boot; leave out {flag}");
         }
         match start(name, options.clone()) {
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             outcome => return Ok(outcome?),
         }
     }
-    let shape = Shape { cpus, memory: options.memory, ..Default::default() };
-    match ramet.with_template(source, &shape, &options, |template| start(template, options.clone()))
+    match ramet.with_template(source, shape, &options, |template| start(template, options.clone()))
     {
         Err(error) if snapshot.is_some() && source != "builtin" => {
             let as_image = crate::wording::describe_library_error(&error);

@@ -1,34 +1,12 @@
-//! The CPU that a guest is shown: the host's, less what a snapshot cannot carry.
+//! A CPU as its CPUID leaves describe it.
 
 use kvm_bindings::{
     CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX as INDEXED, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2,
 };
 use serde::{Deserialize, Serialize};
 
-use super::error::refused;
-use crate::{Error, Feature, Platform, Result};
-
-const EAX: usize = 0;
-const EBX: usize = 1;
-const ECX: usize = 2;
-const EDX: usize = 3;
-
-/// The registers whose bits offer features, as (leaf, subleaf, register).
-const FEATURES: [(u32, u32, usize); 13] = [
-    (1, 0, ECX),
-    (1, 0, EDX),
-    (7, 0, EBX),
-    (7, 0, ECX),
-    (7, 0, EDX),
-    (7, 1, EAX),
-    (7, 1, EDX),
-    (0xd, 0, EAX),
-    (0xd, 1, EAX),
-    (0x4000_0001, 0, EAX),
-    (0x8000_0001, 0, ECX),
-    (0x8000_0001, 0, EDX),
-    (0x8000_0008, 0, EBX),
-];
+use super::features::{EAX, EBX, ECX, EDX, PARAVIRTUAL, Register, Vendor};
+use crate::{CpuModel, Error, Feature, Platform, Result};
 
 // Leaf 1, ECX.
 const VMX: u32 = 1 << 5;
@@ -45,27 +23,22 @@ const SVM: u32 = 1 << 2;
 const AMD_TOPOLOGY_LEAVES: u32 = 1 << 22;
 const AMD_CORE_COUNTERS: u32 = 1 << 23;
 
-/// kvmclock and its stable bit, no I/O delay, unhalt, IPIs by hypercall, and yield. Left out are
-/// asynchronous page faults, which strand tasks across a snapshot, and what has KVM write to guest
-/// memory on every entry or interrupt.
-const PARAVIRTUAL: u32 = 1 << 1 | 1 << 3 | 1 << 7 | 1 << 11 | 1 << 13 | 1 << 24;
-
 /// Part of the stored [`Model`](super::state::Model), so its fields may not change.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-struct Leaf {
-    function: u32,
-    index: u32,
-    flags: u32,
-    registers: [u32; 4],
+pub struct Leaf {
+    pub function: u32,
+    pub index: u32,
+    pub flags: u32,
+    pub registers: [u32; 4],
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Leaves(Vec<Leaf>);
+pub struct Leaves(pub Vec<Leaf>);
 
 impl Leaf {
-    /// What Ramet offers in place of a leaf that KVM supports, if anything.
+    /// The most that a guest may be shown of a leaf, if anything. A model only narrows this.
     ///
-    /// [`Leaves::check`] holds snapshots to this, so hiding more would strand those that exist.
+    /// [`Leaves::check`] holds snapshots to it, so hiding more here would strand those that exist.
     fn offered(mut self) -> Option<Self> {
         let registers = &mut self.registers;
         match self.function {
@@ -83,7 +56,7 @@ impl Leaf {
             // The topology is made for each vCPU.
             0xb | 0x1f => return None,
             0x4000_0001 => {
-                registers[EAX] &= PARAVIRTUAL;
+                registers[EAX] &= low_half(PARAVIRTUAL.shown(Vendor::Intel, CpuModel::Host));
                 registers[EDX] = 0;
             }
             // KVM looks here for a second set of paravirtual leaves, its own or Xen's.
@@ -109,22 +82,15 @@ impl Leaf {
 }
 
 impl Leaves {
-    pub fn supported(kvm: &kvm_ioctls::Kvm) -> Result<Self> {
-        let entries = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES);
-        let entries = entries.map_err(refused("list the CPU's features"))?;
-        let leaves = entries.as_slice().iter().map(|entry| Leaf {
-            function: entry.function,
-            index: entry.index,
-            flags: entry.flags,
-            registers: [entry.eax, entry.ebx, entry.ecx, entry.edx],
-        });
-        Ok(Self(leaves.filter_map(Leaf::offered).collect()))
+    /// The most that a guest may be shown on a host that supports these leaves.
+    pub fn offered(supported: impl IntoIterator<Item = Leaf>) -> Self {
+        Self(supported.into_iter().filter_map(Leaf::offered).collect())
     }
 
     /// Refuses leaves that Ramet would not offer on any host.
     ///
-    /// Whether this host has the features is a question for [`Platform::lacks`], whose caller keeps
-    /// KVM's answer: asking again would add up to half a millisecond to each restore.
+    /// Whether this host has the features is a question for [`HostCpu`](super::HostCpu), which the
+    /// caller keeps: asking KVM again would add up to half a millisecond to each restore.
     pub fn check(&self) -> Result<()> {
         if self.0.len() > KVM_MAX_CPUID_ENTRIES {
             return Err(too_many_leaves());
@@ -140,7 +106,7 @@ impl Leaves {
             for register in [EAX, EBX, ECX, EDX] {
                 let changed = leaf.registers[register] ^ offered.registers[register];
                 if changed != 0 {
-                    let register = register_name(leaf.function, leaf.index, register);
+                    let register = Register::Cpuid(leaf.function, leaf.index, register);
                     let bit = changed.trailing_zeros();
                     return Err(Error::NotOffered(format!("a changed {register} bit {bit}")));
                 }
@@ -184,27 +150,46 @@ impl Leaves {
     }
 
     pub fn platform(&self) -> Platform {
-        let vendor = [EBX, EDX, ECX].map(|register| self.get(0, 0, register).to_le_bytes());
-        let features = FEATURES.iter().map(|&(leaf, subleaf, register)| Feature {
-            register: register_name(leaf, subleaf, register),
-            bits: self.get(leaf, subleaf, register),
+        let features = Register::all().filter_map(|register| match register {
+            Register::Cpuid(leaf, subleaf, index) => Some(Feature {
+                register: register.to_string(),
+                bits: self.get(leaf, subleaf)[index],
+            }),
+            Register::ArchCapabilities => None,
         });
+        Platform { features: features.collect(), ..self.platform_without_features() }
+    }
+
+    pub fn platform_without_features(&self) -> Platform {
         Platform {
             hypervisor: "kvm".into(),
-            vendor: String::from_utf8_lossy(vendor.as_flattened()).into_owned(),
-            address_bits: self.get(0x8000_0008, 0, EAX).to_le_bytes()[0],
-            features: features.collect(),
+            vendor: String::from_utf8_lossy(self.vendor_name().as_flattened()).into_owned(),
+            address_bits: self.get(0x8000_0008, 0)[EAX].to_le_bytes()[0],
+            features: Vec::new(),
         }
     }
 
-    fn get(&self, function: u32, index: u32, register: usize) -> u32 {
+    /// Hygon's CPUs are AMD's design, and all others follow Intel's.
+    pub fn vendor(&self) -> Vendor {
+        match self.vendor_name().as_flattened() {
+            b"AuthenticAMD" | b"HygonGenuine" => Vendor::Amd,
+            _ => Vendor::Intel,
+        }
+    }
+
+    /// A leaf that is missing reads as zeros.
+    pub fn get(&self, function: u32, index: u32) -> [u32; 4] {
         let leaf = self.0.iter().find(|leaf| leaf.function == function && leaf.index == index);
-        leaf.map_or(0, |leaf| leaf.registers[register])
+        leaf.map_or([0; 4], |leaf| leaf.registers)
+    }
+
+    fn vendor_name(&self) -> [[u8; 4]; 3] {
+        [EBX, EDX, ECX].map(|register| self.get(0, 0)[register].to_le_bytes())
     }
 }
 
-fn register_name(leaf: u32, subleaf: u32, register: usize) -> String {
-    format!("CPUID.{leaf:#x}.{subleaf}:{}", ["EAX", "EBX", "ECX", "EDX"][register])
+pub fn low_half(bits: u64) -> u32 {
+    u32::try_from(bits & u64::from(u32::MAX)).expect("the high half is cleared")
 }
 
 fn too_many_leaves() -> Error {

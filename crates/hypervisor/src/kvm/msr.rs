@@ -10,7 +10,6 @@ use super::ioctls::{KVM_GET_DEVICE_ATTR, KVM_SET_DEVICE_ATTR};
 use crate::{Error, Result};
 
 const TSC: u32 = 0x10;
-const TSC_DEADLINE: u32 = 0x6e0;
 const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
 const MTRRS_ON_WRITE_BACK: u64 = 1 << 11 | 6;
 const MISC_ENABLE: u32 = 0x1a0;
@@ -21,42 +20,19 @@ const VMX_ENABLE: u64 = 1 << 1 | 1 << 2;
 pub const EFER: u32 = 0xc000_0080;
 const SVM_ENABLE: u64 = 1 << 12;
 
-/// The MSRs that Ramet lets a snapshot hold on this host.
-pub fn offered(kvm: &kvm_ioctls::Kvm) -> Result<Vec<u32>> {
-    let listed = kvm.get_msr_index_list().map_err(refused("list its MSRs"))?;
-    Ok(offered_of(listed.as_slice()))
-}
-
-fn offered_of(listed: &[u32]) -> Vec<u32> {
-    // KVM emulates the MTRRs, and does not list them.
-    let mtrrs = (0x200..0x210).chain([0x250, 0x258, 0x259, MTRR_DEFAULT_TYPE]).chain(0x268..0x270);
-    let is_offered = |index: &u32| match *index {
-        // The TSC is kept for the whole VM. Writing a wall-clock MSR is a request, not state.
-        TSC | 0x11 | 0x4b56_4d00 => false,
-        // Hyper-V's, and performance counters: the guest is shown neither.
-        0x4000_0000..0x4000_2000 | 0xc001_0000..0xc001_0008 | 0xc001_0200..0xc001_020c => false,
-        _ => true,
-    };
-    listed.iter().copied().chain(mtrrs).filter(is_offered).collect()
-}
-
-/// The MSRs that make up a vCPU's state: those on offer that read, and take what they read.
-pub fn saveable(mut offered: Vec<u32>, vcpu: &VcpuFd) -> Vec<u32> {
-    offered.retain(|&index| {
+/// Those of `indices` that this vCPU reads, and that take what they read.
+pub fn saveable(mut indices: Vec<u32>, vcpu: &VcpuFd) -> Vec<u32> {
+    indices.retain(|&index| {
         read(vcpu, &[index]).and_then(|value| write(vcpu, &[index], &value)).is_ok()
     });
-    // The deadline arms the timer, so it goes last.
-    offered.sort_by_key(|index| *index == TSC_DEADLINE);
-    offered
+    indices
 }
 
-pub fn check_indices(saved: &[u32], offered: &[u32]) -> Result<()> {
-    match saved.iter().find(|index| !offered.contains(index)) {
-        Some(index) => {
-            Err(Error::State(format!("it has MSR {index:#x}, which is not offered on this host")))
-        }
-        None => Ok(()),
-    }
+/// The most that KVM lets a guest be shown in an MSR that describes features.
+pub fn supported_value(kvm: &kvm_ioctls::Kvm, index: u32) -> Result<u64> {
+    let mut msrs = entries(&[index], std::iter::once(0))?;
+    let found = kvm.get_msrs(&mut msrs).map_err(refused("read the CPU's features"))?;
+    Ok(msrs.as_slice()[..found].first().map_or(0, |entry| entry.data))
 }
 
 /// Refuses values that no guest of Ramet's could have written, and KVM would take from the host.
@@ -78,7 +54,7 @@ pub fn check_values(indices: &[u32], values: &[u64]) -> Result<()> {
     Ok(())
 }
 
-/// What firmware would have set.
+/// What firmware would have set, on every vCPU.
 pub fn set_up_for_boot(vcpu: &VcpuFd) -> Result<()> {
     let misc = read(vcpu, &[MISC_ENABLE])?[0] | FAST_STRINGS;
     write(vcpu, &[MTRR_DEFAULT_TYPE, MISC_ENABLE], &[MTRRS_ON_WRITE_BACK, misc])
@@ -147,33 +123,13 @@ fn offset_call(vcpu: &VcpuFd, request: libc::c_ulong, offset: &mut u64) -> Resul
     // SAFETY: KVM reads `attribute`, and reads or writes the 64 bits that it points to.
     match unsafe { ioctl_with_ref(vcpu, request, &attribute) } {
         0 => Ok(()),
-        _ => Err(refused("move the TSC (this needs Linux 5.16)")(kvm_ioctls::Error::last())),
+        _ => Err(refused("move the TSC")(kvm_ioctls::Error::last())),
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_snapshot_holds_only_msrs_that_ramet_would_save() {
-        const LSTAR: u32 = 0xc000_0082;
-        const HYPER_V_HYPERCALL: u32 = 0x4000_0001;
-        const AMD_COUNTER: u32 = 0xc001_0200;
-        const WALL_CLOCK: u32 = 0x4b56_4d00;
-        let offered = offered_of(&[LSTAR, TSC, HYPER_V_HYPERCALL, AMD_COUNTER, WALL_CLOCK]);
-        for (index, passes) in [
-            (LSTAR, true),
-            (MTRR_DEFAULT_TYPE, true),
-            (TSC, false),
-            (HYPER_V_HYPERCALL, false),
-            (AMD_COUNTER, false),
-            (WALL_CLOCK, false),
-            (EFER, false),
-        ] {
-            assert_eq!(check_indices(&[LSTAR, index], &offered).is_ok(), passes, "{index:#x}");
-        }
-    }
 
     #[test]
     fn no_value_turns_on_nested_virtualization() {

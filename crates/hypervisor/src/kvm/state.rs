@@ -15,8 +15,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::cpuid::Leaves;
 use super::error::refused;
 use super::vcpu::KvmVcpu;
-use super::{msr, xsave};
-use crate::{Error, Platform, Result};
+use super::{msr, saved_msrs, xsave};
+use crate::{Error, Result};
 
 const CR4_VMX_ENABLE: u64 = 1 << 13;
 
@@ -26,6 +26,14 @@ pub struct Model {
     pub leaves: Leaves,
     pub tsc_khz: u32,
     pub msrs: Vec<u32>,
+}
+
+impl Model {
+    /// Refuses what Ramet would not have given a guest on any host.
+    pub fn check(&self) -> Result<()> {
+        self.leaves.check()?;
+        saved_msrs::check(&self.msrs)
+    }
 }
 
 impl Section for Model {
@@ -77,16 +85,11 @@ pub struct Checked<'a> {
 /// Decodes and checks every KVM section. It needs neither KVM nor the CPU that they were saved on.
 pub fn check_sections(sections: &Sections) -> Result<()> {
     let model: Model = sections.get()?;
-    model.leaves.check()?;
+    model.check()?;
     for vcpu in sections.get::<Saved>()?.vcpus {
         vcpu.check(&model.msrs)?;
     }
     Ok(())
-}
-
-/// What the guest in these sections has been shown, and so needs of a host.
-pub fn required_platform(sections: &Sections) -> Result<Platform> {
-    Ok(sections.get::<Model>()?.leaves.platform())
 }
 
 impl VcpuState {
@@ -134,8 +137,15 @@ impl VcpuState {
 }
 
 impl Checked<'_> {
-    pub fn restore(mut self, vcpu: &KvmVcpu) -> Result<()> {
+    /// Of its MSRs, only `msrs` are written, in that order.
+    pub fn restore(mut self, vcpu: &KvmVcpu, msrs: &[u32]) -> Result<()> {
         let fd = &vcpu.fd;
+        let value_of = |index: &u32| {
+            let position = self.msr_indices.iter().position(|saved| saved == index);
+            let missing = || Error::State(format!("it has no MSR {index:#x}"));
+            position.map(|position| self.msr_values[position]).ok_or_else(missing)
+        };
+        let values = msrs.iter().map(value_of).collect::<Result<Vec<_>>>()?;
         // The order matters. The special registers set the APIC's mode, the APIC sets the timer's,
         // and the deadline MSR is dropped unless the timer is in deadline mode.
         fd.set_sregs(&self.special).map_err(refused("set the control registers"))?;
@@ -144,7 +154,7 @@ impl Checked<'_> {
         xsave::set(fd, vcpu.xsave_size, self.xsave)?;
         fd.set_debug_regs(&self.debug).map_err(refused("set the debug registers"))?;
         fd.set_lapic(&self.lapic).map_err(refused("set the local APIC"))?;
-        msr::write(fd, self.msr_indices, self.msr_values)?;
+        msr::write(fd, msrs, &values)?;
         self.events.flags |= KVM_VCPUEVENT_VALID_NMI_PENDING | KVM_VCPUEVENT_VALID_SIPI_VECTOR;
         fd.set_vcpu_events(&self.events).map_err(refused("set pending events"))?;
         fd.set_mp_state(self.run_state).map_err(refused("set the run state"))

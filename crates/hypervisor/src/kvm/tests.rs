@@ -100,7 +100,52 @@ fn an_msr_that_ramet_does_not_save_is_never_written() {
 }
 
 #[test]
-fn a_booted_guest_requires_what_its_host_offers() {
-    let saved = save(&mut vm(None));
-    assert_eq!(required_platform(&saved).unwrap(), kvm().platform().unwrap());
+fn a_booted_guest_runs_on_its_own_host_in_every_model() {
+    let host = kvm().host_cpu().unwrap();
+    for model in [CpuModel::Host, CpuModel::Baseline] {
+        let ram = Arc::new(Ram::blank(Layout::plain(64 << 20)).unwrap());
+        let saved = save(&mut kvm().with_cpu_model(model).create_vm(ram, 2, None).unwrap());
+        assert_eq!(saved.get::<Model>().unwrap().leaves.platform(), host.platform(model));
+        assert_eq!(host.lacks(&host.platform(model), &saved).unwrap(), [""; 0]);
+        restore(&saved).unwrap();
+    }
+}
+
+#[test]
+fn the_msrs_of_hidden_features_are_left_out_of_a_restore_and_of_later_saves() {
+    const ASYNC_PAGE_FAULTS: u32 = 0x4b56_4d02;
+    const SHADOW_STACK_POINTER: u32 = 0x6a4;
+    const INTEL_COUNTER: u32 = 0xc1;
+    let hidden = [ASYNC_PAGE_FAULTS, SHADOW_STACK_POINTER, INTEL_COUNTER];
+    let mut saved = save(&mut vm(None));
+    let (mut model, mut state): (Model, Saved) = (saved.get().unwrap(), saved.get().unwrap());
+    let usable = model.msrs.clone();
+    assert!(hidden.iter().all(|index| !usable.contains(index)));
+    // As the first release saved them, with values that KVM would refuse.
+    model.msrs.splice(..0, hidden);
+    for vcpu in &mut state.vcpus {
+        vcpu.msrs.splice(..0, [u64::MAX; 3]);
+    }
+    saved.put(&model);
+    saved.put(&state);
+    let host = kvm().host_cpu().unwrap();
+    assert_eq!(host.lacks(&host.platform(CpuModel::Host), &saved).unwrap(), [""; 0]);
+    assert_eq!(save(&mut restore(&saved).unwrap()).get::<Model>().unwrap().msrs, usable);
+}
+
+#[test]
+fn every_vcpu_boots_with_the_msrs_that_firmware_sets() {
+    const MISC_ENABLE: u32 = 0x1a0;
+    const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
+    for vcpu in vm(None).1 {
+        let values = msr::read(&vcpu.fd, &[MISC_ENABLE, MTRR_DEFAULT_TYPE]).unwrap();
+        assert_eq!((values[0] & 1, values[1]), (1, 0x806));
+    }
+}
+
+#[test]
+fn a_guest_is_shown_the_hosts_brand_string() {
+    let brand = std::arch::x86_64::__cpuid(0x8000_0002);
+    let shown = vm(None).0.model.leaves.get(0x8000_0002, 0);
+    assert!(brand.eax != 0 && shown == [brand.eax, brand.ebx, brand.ecx, brand.edx]);
 }

@@ -14,7 +14,6 @@ use vmm_sys_util::ioctl::ioctl_with_mut_ref;
 
 use super::error::refused;
 use super::ioctls::KVM_PRE_FAULT_MEMORY;
-use super::msr;
 use super::xsave::XsaveSize;
 use crate::{Address, Bus, Error, Exit, Kicker, Result, Vcpu};
 
@@ -115,8 +114,7 @@ impl Vcpu for KvmVcpu {
         self.fd.set_sregs(&special).map_err(refused("set the control registers"))?;
         let registers =
             kvm_regs { rip: entry.into(), rbx: start_info.into(), rflags: 2, ..Default::default() };
-        self.fd.set_regs(&registers).map_err(refused("set the registers"))?;
-        msr::set_up_for_boot(&self.fd)
+        self.fd.set_regs(&registers).map_err(refused("set the registers"))
     }
 
     /// The first `KVM_RUN` starts a kernel thread, and fails with ENOMEM if a signal arrives

@@ -39,7 +39,8 @@ pub fn build(launch: Launch) -> Result<(Vm, Built)> {
 
     let landlock;
     let vm = match start {
-        Start::Boot { kernel, initrd, cmdline } => {
+        Start::Boot { kernel, initrd, cmdline, cpu_model } => {
+            let kvm = kvm.with_cpu_model(cpu_model);
             let ram = Arc::new(Ram::blank(layout)?);
             let kernel = kernel.take();
             let initrd = initrd.map(read_all).transpose()?;
