@@ -113,7 +113,7 @@ fn serve<J: Job>(single_threaded: &SingleThreaded, socket: &UnixStream) -> io::R
     unsafe { single_threaded.close_all_but(&[socket.as_raw_fd()]) }?;
     order::detach(single_threaded)?;
     // Whoever ends the parent's process group must not end us with it.
-    rustix::process::setsid()?;
+    rustix::process::setpgid(None, None)?;
     while order::take::<J>(single_threaded, socket, &[]).is_ok() {}
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! The process that runs one VM: its main thread serves the manager and moves bytes for devices.
 
+mod allow_list;
 mod build;
 mod channel;
 mod confine;

@@ -2,7 +2,6 @@
 //!
 //! None that is allowed takes a path or reaches another process, and only the network makes sockets.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::RawFd;
 
@@ -11,11 +10,9 @@ use linux_raw_sys::general::{PROCFS_IOCTL_MAGIC, pm_scan_arg};
 use linux_raw_sys::ioctl::{UFFDIO_COPY, UFFDIO_REGISTER, UFFDIO_WAKE, UFFDIO_ZEROPAGE};
 use ramet_hypervisor::kvm::ioctls::*;
 use rustix::ioctl::opcode;
-use seccompiler::{
-    BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,
-    SeccompFilter, SeccompRule, TargetArch,
-};
+use seccompiler::SeccompCmpOp;
 
+use super::allow_list::AllowList;
 use super::refused_calls;
 
 #[derive(Clone, Copy, Debug)]
@@ -133,45 +130,4 @@ fn allow_list(role: Role) -> AllowList {
 /// A C `int`, as a filter compares it.
 fn argument(value: c_int) -> u64 {
     value.cast_unsigned().into()
-}
-
-/// For each call, the conditions of which one must hold. With none, the call is always allowed.
-#[derive(Default)]
-struct AllowList(BTreeMap<i64, Vec<Condition>>);
-
-struct Condition {
-    /// Which argument. The kernel takes each of those that are tested here as 32 bits.
-    index: u8,
-    comparison: SeccompCmpOp,
-    value: u64,
-}
-
-impl AllowList {
-    fn allow(&mut self, calls: &[i64]) {
-        self.0.extend(calls.iter().map(|&call| (call, Vec::new())));
-    }
-
-    fn allow_if(&mut self, call: i64, index: u8, comparison: SeccompCmpOp, value: u64) {
-        self.0.entry(call).or_default().push(Condition { index, comparison, value });
-    }
-
-    fn allow_values(&mut self, call: i64, index: u8, values: impl IntoIterator<Item = u64>) {
-        for value in values {
-            self.allow_if(call, index, SeccompCmpOp::Eq, value);
-        }
-    }
-
-    fn compile(self) -> Result<BpfProgram, BackendError> {
-        let rule = |Condition { index, comparison, value }| {
-            let condition =
-                SeccompCondition::new(index, SeccompCmpArgLen::Dword, comparison, value)?;
-            SeccompRule::new(vec![condition])
-        };
-        let mut rules = BTreeMap::new();
-        for (call, conditions) in self.0 {
-            rules.insert(call, conditions.into_iter().map(rule).collect::<Result<_, _>>()?);
-        }
-        SeccompFilter::new(rules, SeccompAction::Trap, SeccompAction::Allow, TargetArch::x86_64)?
-            .try_into()
-    }
 }
