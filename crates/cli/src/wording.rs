@@ -63,6 +63,12 @@ fn words_for(advice: &Advice) -> Option<String> {
         Advice::GrantNoNetwork => "leave out --net, --allow and -p".into(),
         Advice::UseEmulatedHost => "to try Ramet here, run `ramet host use emulated`".into(),
         Advice::UseCopyMode => "pass --restore-mode copy".into(),
+        Advice::ImportKernel => {
+            "install one of Ramet's release packages, which carry a kernel, or run `ramet kernel \
+             import FILE` with a bundle or a kernel's .deb"
+                .into()
+        }
+        Advice::ListKernels => "`ramet kernel ls` lists them".into(),
         Advice::PullAsImage => "for an image, use `ramet image pull`".into(),
         _ => return None,
     })

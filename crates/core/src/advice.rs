@@ -73,4 +73,8 @@ pub enum Advice {
     UseCopyMode,
     /// Pull it as an image.
     PullAsImage,
+    /// Import a guest kernel from a file.
+    ImportKernel,
+    /// See which guest kernels there are.
+    ListKernels,
 }

@@ -1,5 +1,6 @@
-//! Downloads and unpacks Debian packages as a plain user. apt checks their signatures.
+//! Downloads the packages of Debian or Ubuntu as a plain user. apt checks their signatures.
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -7,9 +8,12 @@ use std::process::Command;
 
 use crate::error::{Error, Result, cannot};
 use crate::program;
+use crate::release::Release;
 
 /// The series that Ramet is tested with.
 const PREFERRED: [u32; 2] = [6, 12];
+const DEBIAN_FLAVOUR: &str = "-cloud-amd64";
+const UBUNTU_FLAVOUR: &str = "-generic";
 /// apt's options for the folders that fresh lists need, and their names in the scratch folder.
 const FRESH_FOLDERS: [(&str, &str); 2] =
     [("-oDir::State::Lists=", "lists"), ("-oDir::Cache=", "cache")];
@@ -34,34 +38,42 @@ impl<'a> Apt<'a> {
         Self { scratch, progress, has_fresh_lists: false }
     }
 
-    /// Returns the folder that the cloud kernel's package was unpacked into.
-    pub fn cloud_kernel(&mut self) -> Result<PathBuf> {
+    /// Downloads the packages of the best kernel.
+    pub fn kernel(&mut self) -> Result<Vec<PathBuf>> {
         let order = order_for_kernel(&self.kernel_names(Lists::System).unwrap_or_default());
-        self.try_in_order(order, |apt, lists| {
-            let names = apt.kernel_names(lists)?;
-            let missing = || Error::NoPackage("cloud kernel".into());
-            apt.unpack(best_kernel(&names).ok_or_else(missing)?, lists)
-        })
+        self.try_in_order(order, |apt, lists| apt.download_kernel(&apt.best_kernel(lists)?, lists))
     }
 
-    /// Returns the folder that the static BusyBox's package was unpacked into.
+    /// Like [`Self::kernel`], with fresh lists. Nothing if they have none that is newer than `current`.
+    pub fn kernel_newer_than(&mut self, current: Option<&Release>) -> Result<Option<Vec<PathBuf>>> {
+        self.fetch_lists()?;
+        let best = self.best_kernel(Lists::Fresh)?;
+        let is_newer = current.is_none_or(|current| best.is_newer_than(current));
+        is_newer.then(|| self.download_kernel(&best, Lists::Fresh)).transpose()
+    }
+
+    /// Downloads the static BusyBox's package.
     pub fn busybox(&mut self) -> Result<PathBuf> {
-        let order = [Lists::System, Lists::Fresh];
-        self.try_in_order(order, |apt, lists| apt.unpack("busybox-static", lists))
+        let order = match self.has_fresh_lists {
+            true => [Lists::Fresh, Lists::System],
+            false => [Lists::System, Lists::Fresh],
+        };
+        self.try_in_order(order, |apt, lists| apt.download("busybox-static", lists))
     }
 
-    fn try_in_order(
+    fn try_in_order<T>(
         &mut self,
         [first, second]: [Lists; 2],
-        get: impl Fn(&Self, Lists) -> Result<PathBuf>,
-    ) -> Result<PathBuf> {
+        get: impl Fn(&Self, Lists) -> Result<T>,
+    ) -> Result<T> {
         let mut attempt = |lists| {
             if lists == Lists::Fresh && !self.has_fresh_lists {
                 self.fetch_lists()?;
             }
             get(self, lists)
         };
-        attempt(first).or_else(|_| attempt(second))
+        // The first failure says more: the second is often only that the lists are empty.
+        attempt(first).or_else(|error| attempt(second).or(Err(error)))
     }
 
     fn fetch_lists(&mut self) -> Result<()> {
@@ -70,29 +82,38 @@ impl<'a> Apt<'a> {
             let folder = self.scratch.join(name);
             fs::create_dir_all(folder.join("partial")).map_err(cannot("create", &folder))?;
         }
-        program::output(self.command("apt-get", Lists::Fresh).arg("update"))?;
+        let updated = program::output(self.command("apt-get", Lists::Fresh).arg("update"));
+        // One source that fails must not stop us, if the others have a kernel.
+        if self.best_kernel(Lists::Fresh).is_err() {
+            updated?;
+        }
         self.has_fresh_lists = true;
         Ok(())
     }
 
     fn kernel_names(&self, lists: Lists) -> Result<String> {
-        program::output(self.command("apt-cache", lists).args(["pkgnames", "linux-image-"]))
+        program::output(self.command("apt-cache", lists).args(["pkgnames", "linux-"]))
     }
 
-    fn unpack(&self, package: &str, lists: Lists) -> Result<PathBuf> {
+    fn best_kernel(&self, lists: Lists) -> Result<Release> {
+        best_kernel(&self.kernel_names(lists)?).ok_or(Error::NoPackage("kernel for guests".into()))
+    }
+
+    fn download_kernel(&self, release: &Release, lists: Lists) -> Result<Vec<PathBuf>> {
+        packages_of(release).iter().map(|package| self.download(package, lists)).collect()
+    }
+
+    fn download(&self, package: &str, lists: Lists) -> Result<PathBuf> {
         (self.progress)(&format!("downloading {package}"));
         let folder =
             tempfile::tempdir_in(self.scratch).map_err(cannot("write in", self.scratch))?;
         let folder = folder.keep();
         let mut download = self.command("apt-get", lists);
         program::output(download.args(["download", package]).current_dir(&folder))?;
-        let Some(archive) = fs::read_dir(&folder)?.next() else {
-            return Err(Error::NoPackage(package.into()));
-        };
+        let archive =
+            fs::read_dir(&folder)?.next().ok_or_else(|| Error::NoPackage(package.into()))?;
         (self.progress)(&format!("unpacking {package}"));
-        let root = folder.join("root");
-        program::output(Command::new("dpkg-deb").arg("--extract").arg(archive?.path()).arg(&root))?;
-        Ok(root)
+        Ok(archive?.path())
     }
 
     fn command(&self, program: &str, lists: Lists) -> Command {
@@ -109,32 +130,36 @@ impl<'a> Apt<'a> {
     }
 }
 
-/// The system's lists may be older than the preferred series. The kernel is cached for good, so an
-/// older one is taken only if fresh lists cannot be had.
+/// The system's lists may be older than the preferred series, so another is taken from them only if
+/// fresh lists cannot be had.
 fn order_for_kernel(system_names: &str) -> [Lists; 2] {
-    let mut versions = system_names.lines().filter_map(cloud_kernel_version);
-    if versions.any(|version| version.starts_with(&PREFERRED)) {
+    if best_kernel(system_names).is_some_and(|best| best.numbers().starts_with(&PREFERRED)) {
         [Lists::System, Lists::Fresh]
     } else {
         [Lists::Fresh, Lists::System]
     }
 }
 
-/// The newest of the preferred series, else the newest of all.
-fn best_kernel(names: &str) -> Option<&str> {
-    let ranked = names.lines().filter_map(|name| {
-        let version = cloud_kernel_version(name)?;
-        Some((version.starts_with(&PREFERRED), version, name))
-    });
-    ranked.max().map(|(.., name)| name)
+/// The newest of the preferred series, else the newest of all. `names` has a package on each line.
+fn best_kernel(names: &str) -> Option<Release> {
+    let names: HashSet<_> = names.lines().collect();
+    let releases = names.iter().filter_map(|name| name.strip_prefix("linux-image-"));
+    let is_usable = |release: &Release| {
+        // The versions of meta-packages are short.
+        release.numbers().len() >= 3
+            && [DEBIAN_FLAVOUR, UBUNTU_FLAVOUR].iter().any(|flavour| release.0.ends_with(flavour))
+            && packages_of(release).iter().all(|package| names.contains(package.as_str()))
+    };
+    let usable = releases.map(|release| Release(release.into())).filter(is_usable);
+    usable.max_by_key(|release| (release.numbers().starts_with(&PREFERRED), release.numbers()))
 }
 
-/// None for other packages, and for meta-packages, whose versions are short.
-fn cloud_kernel_version(package: &str) -> Option<Vec<u32>> {
-    let version = package.strip_prefix("linux-image-")?.strip_suffix("-cloud-amd64")?;
-    let parts = version.split(|c: char| !c.is_ascii_digit());
-    let numbers: Vec<u32> = parts.filter_map(|part| part.parse().ok()).collect();
-    (numbers.len() >= 3).then_some(numbers)
+fn packages_of(release: &Release) -> Vec<String> {
+    let mut packages = vec![format!("linux-image-{release}")];
+    if release.0.ends_with(UBUNTU_FLAVOUR) {
+        packages.push(format!("linux-modules-{release}"));
+    }
+    packages
 }
 
 #[cfg(test)]
@@ -160,7 +185,19 @@ mod tests {
         ];
         for first in 0..5 {
             let expected = (first < 4).then_some(names[first]);
-            assert_eq!(best_kernel(&names[first..].join("\n")), expected);
+            let best = best_kernel(&names[first..].join("\n"));
+            assert_eq!(best.map(|best| packages_of(&best).concat()).as_deref(), expected);
         }
+    }
+
+    #[test]
+    fn on_ubuntu_the_newest_generic_kernel_that_has_its_modules_wins() {
+        let names = "linux-image-generic linux-image-6.8.0-9-generic linux-modules-6.8.0-9-generic \
+            linux-image-6.8.0-60-generic linux-modules-6.8.0-60-generic linux-image-6.8.0-61-generic \
+            linux-image-unsigned-6.8.0-62-generic linux-image-6.8.0-1030-aws linux-modules-6.8.0-1030-aws";
+        assert_eq!(
+            packages_of(&best_kernel(&names.replace(' ', "\n")).unwrap()),
+            ["linux-image-6.8.0-60-generic", "linux-modules-6.8.0-60-generic"]
+        );
     }
 }

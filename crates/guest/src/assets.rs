@@ -3,11 +3,11 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::cache::{self, Cached, DIGEST_LENGTH};
-use crate::error::{Result, cannot, read};
+use crate::bundle::{APPLETS, BUSYBOX, Bundle, DIGEST_LENGTH, KERNEL};
+use crate::error::{Error, Result, cannot, read};
 use crate::initramfs::Initramfs;
 use crate::modules::{self, ModuleSet};
-use crate::sources::{APPLETS, BUSYBOX, KERNEL};
+use crate::release::Release;
 use crate::{agent, builtin};
 
 /// The distribution's kernel, its modules and BusyBox, together with Ramet's agent.
@@ -18,18 +18,19 @@ pub struct GuestAssets {
 }
 
 impl GuestAssets {
-    /// Downloads them into the folder `cache`, unless they are there already.
-    pub fn obtain(cache: &Path, progress: &dyn Fn(&str)) -> Result<Self> {
-        cache::open_or_fill(cache, progress).map(Self::new)
+    pub(crate) fn new(folder: PathBuf, digest: &str) -> Self {
+        Self { folder, id: [digest, agent_digest()].concat() }
     }
 
-    /// The ones in the folder `cache`, if they have been downloaded.
-    pub fn cached(cache: &Path) -> Option<Self> {
-        cache::open(cache).map(Self::new)
+    /// Reads every file, and checks it against the digest.
+    pub fn check(&self) -> Result<Release> {
+        self.bundle().map(|bundle| bundle.release)
     }
 
-    fn new(Cached { folder, digest }: Cached) -> Self {
-        Self { folder, id: digest + &agent::DIGEST[..DIGEST_LENGTH] }
+    pub(crate) fn bundle(&self) -> Result<Bundle> {
+        let bundle = Bundle::read_folder(&self.folder).ok();
+        let sound = bundle.filter(|bundle| self.id.starts_with(&bundle.digest()));
+        sound.ok_or_else(|| Error::DamagedKernel(self.folder.clone()))
     }
 
     /// A digest of the kernel, its modules, BusyBox and the agent.
@@ -73,8 +74,7 @@ impl GuestAssets {
     }
 
     fn initramfs_with(&self, set: &ModuleSet) -> Result<Initramfs> {
-        let mut archive = Initramfs::new()?;
-        archive.file("/init", 0o755, agent::BINARY)?;
+        let mut archive = with_agent()?;
         let folder = self.folder.join(set.folder);
         let entries = fs::read_dir(&folder).map_err(cannot("list", &folder))?;
         let mut names = entries.map(|entry| Ok(entry?.file_name())).collect::<Result<Vec<_>>>()?;
@@ -84,4 +84,19 @@ impl GuestAssets {
         }
         Ok(archive)
     }
+}
+
+/// The initramfs for a kernel that has all of its drivers built in.
+pub fn initramfs_without_modules() -> Result<Vec<u8>> {
+    with_agent()?.finish()
+}
+
+pub fn agent_digest() -> &'static str {
+    &agent::DIGEST[..DIGEST_LENGTH]
+}
+
+fn with_agent() -> Result<Initramfs> {
+    let mut archive = Initramfs::new()?;
+    archive.file("/init", 0o755, agent::BINARY)?;
+    Ok(archive)
 }

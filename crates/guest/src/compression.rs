@@ -1,26 +1,39 @@
-//! The formats that kernels and their modules are compressed in.
+//! The formats that kernels, their modules and their packages are compressed in.
 
-use std::io::{self, Read};
+use std::io::{self, BufRead, Read};
 
+pub const ZSTD: &[u8] = b"\x28\xb5\x2f\xfd";
+const GZIP: &[u8] = b"\x1f\x8b";
+const XZ: &[u8] = b"\xfd7zXZ\0";
 const LZ4_LEGACY: [u8; 4] = [0x02, 0x21, 0x4c, 0x18];
 const LZ4_BLOCK: usize = 8 << 20;
 const XZ_MEMORY_KIB: u32 = 256 << 10;
 
 /// Decompresses the first stream of `bytes`, and ignores what follows. None if the format is unknown.
 pub fn decompress(bytes: &[u8], max_size: usize) -> Option<io::Result<Vec<u8>>> {
-    let result = match bytes {
-        [0x28, 0xb5, 0x2f, 0xfd, ..] => zstd::Decoder::with_buffer(bytes)
-            .and_then(|decoder| read_past(decoder.single_frame(), max_size)),
-        [0x1f, 0x8b, ..] => read_past(flate2::bufread::GzDecoder::new(bytes), max_size),
-        [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => {
-            read_past(lzma_rust2::XzReader::new_mem_limit(bytes, false, XZ_MEMORY_KIB), max_size)
-        }
-        _ => lz4_legacy(bytes.strip_prefix(&LZ4_LEGACY)?, max_size),
+    let result = if [ZSTD, GZIP, XZ].iter().any(|magic| bytes.starts_with(magic)) {
+        decoder(bytes).and_then(|plain| read_past(plain, max_size))
+    } else {
+        lz4_legacy(bytes.strip_prefix(&LZ4_LEGACY)?, max_size)
     };
     if result.as_ref().is_ok_and(|plain| plain.len() > max_size) {
         return Some(Err(io::Error::other(format!("it unpacks to over {max_size} bytes"))));
     }
     Some(result)
+}
+
+/// Reads the first stream of `input`, if that is compressed with zstd, gzip or xz, and else all of it.
+pub fn decoder<'a>(mut input: impl BufRead + 'a) -> io::Result<Box<dyn Read + 'a>> {
+    let start = input.fill_buf()?;
+    Ok(if start.starts_with(ZSTD) {
+        Box::new(zstd::Decoder::with_buffer(input)?.single_frame())
+    } else if start.starts_with(GZIP) {
+        Box::new(flate2::bufread::GzDecoder::new(input))
+    } else if start.starts_with(XZ) {
+        Box::new(lzma_rust2::XzReader::new_mem_limit(input, false, XZ_MEMORY_KIB))
+    } else {
+        Box::new(input)
+    })
 }
 
 /// Reads at most one byte more than `max_size`.

@@ -18,12 +18,20 @@ pub enum Error {
         "this is not a kernel that Ramet can boot: {0}; give an x86-64 bzImage or a PVH ELF file"
     )]
     Kernel(#[from] KernelError),
-    #[error(
-        "cannot get a guest kernel from apt ({apt}) or from this machine ({source}); let apt reach \
-         a Debian mirror, or install this machine's kernel package and make \
-         /boot/vmlinuz-{release} readable"
-    )]
-    NoKernel { apt: Box<Error>, release: String, source: Box<Error> },
+    #[error("cannot get a guest kernel from apt ({apt}) or from this machine ({host})")]
+    NoKernel { apt: Box<Error>, host: Box<Error> },
+    #[error("cannot get a newer kernel from apt: {0}")]
+    NoUpdate(#[source] Box<Error>),
+    #[error("there is no kernel named {0}")]
+    NoSuchKernel(String),
+    #[error("the guest kernel in {} is damaged; delete that folder", .0.display())]
+    DamagedKernel(PathBuf),
+    #[error("{} is not a kernel bundle by itself, nor a .deb package", .0.display())]
+    UnknownFile(PathBuf),
+    #[error("this is not a kernel bundle: {0}")]
+    BadBundle(String),
+    #[error("none of the packages holds a Linux kernel; give the linux-image package too")]
+    NoImage,
     #[error(
         "cannot get a static BusyBox from apt ({0}), and there is none in PATH; install the \
          package busybox-static (on some distributions, busybox)"
@@ -33,12 +41,12 @@ pub enum Error {
     NoMke2fs,
     #[error("apt offers no {0}")]
     NoPackage(String),
-    #[error("the kernel's package holds no modules")]
+    #[error("the kernel's modules are missing; on Ubuntu they are in its linux-modules package")]
     NoModules,
     #[error("the kernel has no {0} driver")]
     NoDriver(String),
-    #[error("{} is not a static program", .0.display())]
-    NotStatic(PathBuf),
+    #[error("this BusyBox is not a static program; give the package busybox-static")]
+    NotStatic,
     #[error(transparent)]
     Io(#[from] io::Error),
 }

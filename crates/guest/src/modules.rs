@@ -6,7 +6,7 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use crate::compression::decompress;
-use crate::error::{Error, Result, cannot, read};
+use crate::error::{Error, Result, cannot};
 
 const MAX_UNPACKED_SIZE: usize = 256 << 20;
 
@@ -45,27 +45,25 @@ pub const HOST: ModuleSet = ModuleSet {
 /// A module's name, and its uncompressed content.
 type Module = (String, Vec<u8>);
 
-/// A kernel's `lib/modules/RELEASE` folder.
-pub struct ModuleTree {
+/// Reads the file at a path.
+type ReadFile<'a> = &'a dyn Fn(&Path) -> Result<Vec<u8>>;
+
+/// A kernel's `lib/modules/RELEASE` folder, in packages or on the disk.
+pub struct ModuleTree<'a> {
     files: HashMap<String, PathBuf>,
     built_in: HashSet<String>,
+    read: ReadFile<'a>,
 }
 
-impl ModuleTree {
-    pub fn scan(folder: &Path) -> Result<Self> {
-        let mut files = HashMap::new();
-        let top = folder.join("kernel");
-        ramet_files::walk(&top, |path, _| {
-            if let Some(name) = name_of(path) {
-                files.insert(name, path.to_owned());
-            }
-            Ok(())
-        })
-        .map_err(cannot("list", &top))?;
-        let listed = read(&folder.join("modules.builtin"))?;
+impl<'a> ModuleTree<'a> {
+    /// `paths` are those of all the files in the folder.
+    pub fn new(paths: Vec<PathBuf>, read: ReadFile<'a>) -> Result<Self> {
+        let list = paths.iter().find(|path| path.ends_with("modules.builtin"));
+        let listed = read(list.ok_or(Error::NoModules)?)?;
         let listed = String::from_utf8_lossy(&listed);
         let built_in = listed.lines().filter_map(|line| name_of(line.as_ref())).collect();
-        Ok(Self { files, built_in })
+        let files = paths.into_iter().filter_map(|path| Some((name_of(&path)?, path))).collect();
+        Ok(Self { files, built_in, read })
     }
 
     pub fn select(&self, set: &ModuleSet) -> Result<Vec<Module>> {
@@ -83,7 +81,7 @@ impl ModuleTree {
             return Ok(());
         }
         let path = self.files.get(name).ok_or_else(|| Error::NoDriver(name.into()))?;
-        let stored = read(path)?;
+        let stored = (self.read)(path)?;
         let unpacked =
             decompress(&stored, MAX_UNPACKED_SIZE).transpose().map_err(cannot("unpack", path))?;
         let content = unpacked.unwrap_or(stored);
@@ -113,13 +111,13 @@ mod tests {
 
     #[test]
     fn modules_follow_their_dependencies_and_a_missing_one_is_named() {
-        let folder = tempfile::tempdir().unwrap();
-        let write = |name, text| std::fs::write(folder.path().join(name), text).unwrap();
-        std::fs::create_dir(folder.path().join("kernel")).unwrap();
-        write("modules.builtin", "kernel/core.ko\n");
-        write("kernel/top.ko", "\0depends=low-level,core\0");
-        write("kernel/low-level.ko", "\0depends=\0");
-        let tree = ModuleTree::scan(folder.path()).unwrap();
+        let files = HashMap::from([
+            (PathBuf::from("modules.builtin"), "kernel/core.ko\n"),
+            ("kernel/top.ko".into(), "\0depends=low-level,core\0"),
+            ("kernel/low-level.ko".into(), "\0depends=\0"),
+        ]);
+        let read = |path: &Path| Ok(files[path].into());
+        let tree = ModuleTree::new(files.keys().cloned().collect(), &read).unwrap();
         let select =
             |required| tree.select(&ModuleSet { folder: "", required, optional: &["spare"] });
         let names: Vec<_> = select(&["top"]).unwrap().into_iter().map(|(name, _)| name).collect();

@@ -1,19 +1,15 @@
 //! Settings: `RAMET_*` variables first, then `config.toml` in the home folder.
 
-use std::cell::RefCell;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
 
 use ramet_cgroup::CpuSet;
-use ramet_core::{Context, Error, ErrorKind, Result, found};
-use ramet_guest::GuestAssets;
+use ramet_core::{Context, Error, Result, found};
 use ramet_hypervisor::CpuModel;
 use ramet_spawn::{ForkedSpawner, Spawner};
 use serde::{Deserialize, Serialize};
-
-use crate::progress::Progress;
 
 /// Where VMs run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -181,17 +177,6 @@ impl Config {
             std::io::Result::Ok(())
         };
         make().cannot(format_args!("use {} as RAMET_HOME", self.home.display()))
-    }
-
-    /// The guest kernel, which is downloaded on first use.
-    pub(crate) fn guest_assets(&self, progress: &Progress) -> Result<GuestAssets> {
-        // Every call into the emulated host comes here, and must not end the step that it is part of.
-        let step = RefCell::new(None);
-        let assets = GuestAssets::obtain(&self.cache_folder(), &|what| {
-            step.take();
-            step.replace(Some(progress.step(what)));
-        });
-        assets.map_err(|error| Error::from_source(ErrorKind::Failed, error))
     }
 
     pub(crate) fn node_settings(&self) -> ramet_node::Settings {

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::sync::Arc;
 
 use ramet_core::{Context, Result};
+use ramet_guest::GuestAssets;
 use ramet_node::{Host, Node};
 use ramet_store::Folder;
 
@@ -12,6 +13,7 @@ use crate::emulated::client::EmulatedHost;
 use crate::emulator_link::connector::Connector;
 use crate::progress::Progress;
 use crate::runtime::ProcessRuntime;
+use crate::stock_kernel;
 
 #[derive(Debug)]
 pub struct Environment {
@@ -36,6 +38,11 @@ impl Environment {
             )),
         };
         Ok(Self { config, progress, host })
+    }
+
+    /// The stock kernel, which is downloaded on first use.
+    pub fn guest_assets(&self) -> Result<GuestAssets> {
+        stock_kernel::obtain(&self.config, &self.progress)
     }
 
     /// A file with no name, on the home folder's file system.

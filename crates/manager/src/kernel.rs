@@ -4,13 +4,14 @@ use std::fs::File;
 use std::io::{Cursor, Read, Seek, SeekFrom};
 use std::path::Path;
 
-use ramet_core::{Context, Error, ErrorKind, Name, Result};
-use ramet_guest::GuestAssets;
+use ramet_core::{Context, Error, Name, Result};
+use ramet_guest::{GuestAssets, Release};
 use ramet_node::Artifact;
 use ramet_store::BootFiles;
 
 use crate::config::HostKind;
 use crate::environment::Environment;
+use crate::stock_kernel::{self, guest_error};
 
 const MAX_BOOT_FILE: u64 = 1 << 30;
 
@@ -23,27 +24,54 @@ const COMMAND_LINE: &str = "console=ttyS0 quiet panic=-1 reboot=t pci=off no_tim
 /// makes it stick. The kernel's allocator can do without the instruction.
 const EMULATED_COMMAND_LINE: &str = " clearcpuid=cx16";
 
-/// What Linux boots from: Ramet's agent, and `kernel` or else the stock one.
-pub fn linux_boot_files(env: &Environment, kernel: Option<Name>) -> Result<BootFiles> {
+/// A kernel of the user's own, which is stored.
+pub struct OwnKernel {
+    pub name: Name,
+    release: Option<Release>,
+}
+
+/// What Linux boots from: Ramet's agent, and `own` or else the stock kernel.
+pub fn linux_boot_files(env: &Environment, own: Option<OwnKernel>) -> Result<BootFiles> {
     let is_native = env.config.host == HostKind::Native;
-    let is_stock = kernel.is_none();
-    if is_stock && is_native {
-        ramet_node::check_linux_guests()?;
-    }
-    let assets = env.config.guest_assets(&env.progress)?;
-    let kernel = match kernel {
-        Some(kernel) => kernel,
-        None => store_once(env, Name::internal("kernel", assets.id()), || {
-            let path = assets.kernel();
-            File::open(&path).cannot(format_args!("read {}", path.display()))
-        })?,
+    let is_stock = own.is_none();
+    let (kernel, initrd) = match own {
+        Some(own) => {
+            (own.name.clone(), store_initramfs(env, stock_modules_for(env, &own).as_ref())?)
+        }
+        None => {
+            if is_native {
+                ramet_node::check_linux_guests()?;
+            }
+            let assets = env.guest_assets()?;
+            (store_stock_kernel(env, &assets)?, store_initramfs(env, Some(&assets))?)
+        }
     };
-    let initrd = store_once(env, initrd_name(&assets), || {
-        let initramfs = assets.initramfs();
-        initramfs.map(Cursor::new).map_err(|error| Error::from_source(ErrorKind::Failed, error))
-    })?;
     let cmdline = [COMMAND_LINE, if is_native { "" } else { EMULATED_COMMAND_LINE }].concat();
     Ok(BootFiles { kernel, initrd: Some(initrd), cmdline, stock: is_stock })
+}
+
+/// The stock kernel's modules load only into a kernel of the same release.
+fn stock_modules_for(env: &Environment, own: &OwnKernel) -> Option<GuestAssets> {
+    let release = own.release.as_ref()?;
+    let stock = stock_kernel::current(&env.config, &env.progress)?;
+    stock.check().is_ok_and(|stock| stock == *release).then_some(stock)
+}
+
+fn store_stock_kernel(env: &Environment, assets: &GuestAssets) -> Result<Name> {
+    store_once(env, Name::internal("kernel", assets.id()), || {
+        assets.check().map_err(guest_error)?;
+        let path = assets.kernel();
+        File::open(&path).cannot(format_args!("read {}", path.display()))
+    })
+}
+
+fn store_initramfs(env: &Environment, modules: Option<&GuestAssets>) -> Result<Name> {
+    let agent_only = || Name::internal("initrd", ramet_guest::agent_digest());
+    store_once(env, modules.map_or_else(agent_only, initrd_name), || {
+        let initramfs =
+            modules.map_or_else(ramet_guest::initramfs_without_modules, GuestAssets::initramfs);
+        initramfs.map(Cursor::new).map_err(guest_error)
+    })
 }
 
 /// It changes with the kernel's modules and with the agent.
@@ -52,11 +80,11 @@ pub fn initrd_name(assets: &GuestAssets) -> Name {
 }
 
 /// Stores a user's kernel, unpacked if it is a bzImage.
-pub fn store_kernel(env: &Environment, path: &Path) -> Result<Name> {
+pub fn store_kernel(env: &Environment, path: &Path) -> Result<OwnKernel> {
     let elf = ramet_guest::unpack_kernel(read(path)?).map_err(|why| {
         Error::invalid(format_args!("{}: {}", path.display(), ramet_core::describe(&why)))
     })?;
-    store_bytes(env, &elf)
+    Ok(OwnKernel { name: store_bytes(env, &elf)?, release: Release::of(&elf) })
 }
 
 pub fn store_initrd(env: &Environment, path: &Path) -> Result<Name> {

@@ -23,6 +23,7 @@ mod ramet;
 mod runtime;
 mod shape;
 mod share;
+mod stock_kernel;
 mod template;
 mod throwaway;
 
@@ -46,6 +47,7 @@ pub use ramet_protocol::service::{Event, Exec, Exit, Program, TerminalSize};
 pub use ramet_vmm::machine::Stop;
 pub use shape::{Guest, Shape};
 pub use share::Pushed;
+pub use stock_kernel::KernelInfo;
 pub use throwaway::{Run, Session, Throwaway};
 
 /// What the `ramet` binary needs to play the parts in which Ramet itself starts it.

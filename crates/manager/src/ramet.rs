@@ -2,12 +2,13 @@
 
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use ramet_core::{Error, ErrorKind, Name, Result};
 use ramet_emulator::{Emulator, Status as EmulatorStatus};
+use ramet_guest::KernelCache;
 use ramet_net::Policy;
 use ramet_node::{
     Check, CloneSource, Clones, Endpoint, FirstRequest, Grants, Host, NewVm, Operation, Removal,
@@ -27,6 +28,7 @@ use crate::process::Process;
 use crate::progress::Progress;
 use crate::shape::{Guest, Shape};
 use crate::share::Pushed;
+use crate::stock_kernel::{self, KernelInfo};
 use crate::throwaway::{Run, Session, Throwaway};
 use crate::{copy, kernel, share, template};
 
@@ -83,7 +85,7 @@ impl Ramet {
         let new = match guest {
             Guest::Bare { kernel, initrd, cmdline } => {
                 let boot = BootFiles {
-                    kernel: kernel::store_kernel(env, kernel)?,
+                    kernel: kernel::store_kernel(env, kernel)?.name,
                     initrd: initrd
                         .as_ref()
                         .map(|path| kernel::store_initrd(env, path))
@@ -357,6 +359,44 @@ impl Ramet {
     }
 }
 
+/// # The guest kernel
+///
+/// A change of kernel affects only what boots afterwards. A snapshot has its kernel in its memory.
+impl Ramet {
+    /// The kernels in the cache, the newest addition first. This downloads none.
+    pub fn kernels(&self) -> Result<Vec<KernelInfo>> {
+        let kernels = self.with_kernels(|cache| cache.list())?;
+        Ok(kernels.into_iter().map(Into::into).collect())
+    }
+
+    /// Switches to apt's kernel if that is newer, and returns whether it was.
+    pub fn update_kernel(&self) -> Result<bool> {
+        self.with_kernels(|cache| cache.update())
+    }
+
+    /// Switches to the kernel in a bundle, or in the `.deb` packages of one kernel.
+    pub fn import_kernel(&self, files: &[PathBuf]) -> Result<()> {
+        self.with_kernels(|cache| cache.import(files))
+    }
+
+    /// Writes the current kernel as a bundle.
+    pub fn export_kernel(&self, output: &mut dyn Write) -> Result<()> {
+        self.with_kernels(|cache| cache.export(output))
+    }
+
+    /// Switches to the cached kernel with this id or release.
+    pub fn use_kernel(&self, name: &str) -> Result<()> {
+        self.with_kernels(|cache| cache.select(name))
+    }
+
+    fn with_kernels<T>(
+        &self,
+        work: impl FnOnce(&KernelCache) -> ramet_guest::Result<T>,
+    ) -> Result<T> {
+        stock_kernel::with_cache(self.config(), self.progress(), work)
+    }
+}
+
 /// # Looking
 ///
 /// Lists include what is damaged, and say so.
@@ -393,7 +433,7 @@ impl Ramet {
     /// each thing.
     pub fn gc(&self, dry_run: bool) -> Result<Vec<String>> {
         let mode = if dry_run { sweep::Mode::DryRun } else { sweep::Mode::Repair };
-        let assets = ramet_guest::GuestAssets::cached(&self.config().cache_folder());
+        let assets = stock_kernel::current(self.config(), self.progress());
         self.host().gc(mode, assets.as_ref().map(kernel::initrd_name))
     }
 

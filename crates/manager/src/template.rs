@@ -15,7 +15,7 @@ use crate::agent::Agent;
 use crate::copy::{copy_in_chunks, feed, is_hang_up, tool};
 use crate::environment::Environment;
 use crate::image::{Catalog, Image};
-use crate::kernel::linux_boot_files;
+use crate::kernel::{OwnKernel, linux_boot_files};
 use crate::shape::Shape;
 
 /// A guest fills whatever RAM it has with cached pages, so this is what bounds an import's memory.
@@ -89,7 +89,7 @@ pub fn linux_vm(
     name: Name,
     image: &Image,
     shape: &Shape,
-    kernel: Option<Name>,
+    kernel: Option<OwnKernel>,
 ) -> Result<NewVm> {
     let pages = image.disk_pages(shape.disk);
     let boot = linux_boot_files(env, kernel)?;
@@ -99,7 +99,7 @@ pub fn linux_vm(
 }
 
 fn template_name(env: &Environment, image: &Image, shape: &Shape) -> Result<Name> {
-    let assets = env.config.guest_assets(&env.progress)?;
+    let assets = env.guest_assets()?;
     let cpus = (shape.vcpus()?, shape.cpu_model(&env.config));
     let key = (assets.id(), cpus, shape.layout()?, image.disk_pages(shape.disk));
     Ok(image.template_name(&serde_json::to_string(&key).expect("it is plain data")))

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use ramet_guest::{GuestAssets, Initramfs};
+use ramet_guest::{Initramfs, KernelCache};
 use ramet_manager::{Exec, Guest, Ramet, Shape};
 
 /// A peer's kernel and root, and Ramet's warmed snapshot.
@@ -52,7 +52,7 @@ pub fn gather_linux(ramet: &Ramet, folder: &Path) -> Result<()> {
     ramet.remove(&name, true).and(saved)?;
     ramet.export(&name, &mut File::create(snapshot)?)?;
 
-    let stock = GuestAssets::obtain(&ramet.config().cache_folder(), &|_| {})?;
+    let stock = KernelCache::new(&ramet.config().cache_folder(), None, &|_| {})?.obtain()?;
     fs::copy(stock.kernel(), kernel)?;
     let mut root = Initramfs::new()?;
     root.file("/bin/busybox", 0o755, &fs::read(stock.busybox())?)?;

@@ -17,7 +17,7 @@ pub struct Boot {
     /// Boot any PVH kernel, with COM1 and no agent or disk
     #[arg(long, requires = "kernel", conflicts_with_all = ["image", "disk"])]
     bare: bool,
-    /// An ELF file or a bzImage [default: the distribution's]
+    /// An ELF file or a bzImage [default: see `ramet kernel ls`]
     #[arg(long, value_name = "FILE")]
     kernel: Option<PathBuf>,
     /// The initial RAM disk of a bare VM

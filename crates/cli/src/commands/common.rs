@@ -1,6 +1,9 @@
 //! What several commands do in the same way.
 
-use anyhow::Result;
+use std::io::{self, IsTerminal, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
 use ramet_manager::{Config, Ramet};
 
 use crate::{log, output};
@@ -25,4 +28,28 @@ pub fn for_each<N, T>(
 ) -> Result<u8> {
     let failures = names.iter().filter_map(|name| act(ramet, name).err());
     Ok(failures.map(|error| output::report(&error.into())).max().unwrap_or(0))
+}
+
+/// A file appears whole or not at all, and only its owner can read it: an archive holds a guest's secrets.
+pub fn write_file_or_stdout(
+    file: &Path,
+    write: impl FnOnce(&mut dyn Write) -> ramet_manager::Result<()>,
+) -> Result<()> {
+    let cannot = || format!("cannot write {}", file.display());
+    if file == Path::new("-") {
+        if io::stdout().is_terminal() {
+            bail!("name a file for the archive, or pipe it out");
+        }
+        return Ok(write(&mut io::stdout())?);
+    }
+    // A pipe or a device is written to, and not replaced.
+    if file.metadata().is_ok_and(|found| !found.is_file()) {
+        return Ok(write(&mut std::fs::File::create(file).with_context(cannot)?)?);
+    }
+    let file = file.canonicalize().or_else(|_| std::path::absolute(file))?;
+    let mut partial =
+        tempfile::NamedTempFile::new_in(file.parent().unwrap_or(&file)).with_context(cannot)?;
+    write(&mut partial)?;
+    partial.as_file().sync_all().with_context(cannot)?;
+    partial.persist(&file).map(drop).with_context(cannot)
 }

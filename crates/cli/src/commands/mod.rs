@@ -6,6 +6,7 @@ mod copy;
 mod demo;
 mod host;
 mod image;
+mod kernel;
 mod run;
 mod serve;
 mod snapshot;
@@ -64,6 +65,9 @@ pub enum Command {
     /// Pull, list and remove images
     #[command(subcommand)]
     Image(image::Command),
+    /// List, update and import the kernels that guests boot
+    #[command(subcommand)]
+    Kernel(kernel::Command),
     /// Copy files into or out of a VM
     Cp(copy::Cp),
     /// List VMs
@@ -178,6 +182,7 @@ impl Command {
                 });
             }
             Self::Doctor(format) => survey::doctor(ramet, format),
+            Self::Kernel(command) => command.run(ramet),
             Self::Cp(cp) => cp.run(ramet),
             Self::Boot(boot) => boot.run(ramet),
             Self::Clone { snapshot, clones, restore } => {

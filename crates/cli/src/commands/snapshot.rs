@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use ramet_manager::{Name, Ramet};
 
-use super::common::for_each;
+use super::common::{for_each, write_file_or_stdout};
 use super::survey;
 use crate::output;
 
@@ -84,7 +84,9 @@ impl Command {
             Self::Pull { name, reference, replace } => {
                 output::line(ramet.pull(&reference, &name, replace)?.name)
             }
-            Self::Export { name, file } => export(ramet, &name, &file),
+            Self::Export { name, file } => {
+                write_file_or_stdout(&file, |output| ramet.export(&name, output))
+            }
             Self::Import { name, file, replace } => {
                 let mut input: Box<dyn io::Read> = match file == Path::new("-") {
                     true if io::stdin().is_terminal() => bail!("name the archive, or pipe it in"),
@@ -99,25 +101,4 @@ impl Command {
         }
         .map(|()| 0)
     }
-}
-
-/// A file appears whole or not at all, and only its owner can read the guest's secrets in it.
-fn export(ramet: &Ramet, name: &Name, file: &Path) -> Result<()> {
-    let cannot = || format!("cannot write {}", file.display());
-    if file == Path::new("-") {
-        if io::stdout().is_terminal() {
-            bail!("name a file for the archive, or pipe it out");
-        }
-        return Ok(ramet.export(name, &mut io::stdout())?);
-    }
-    // A pipe or a device is written to, and not replaced.
-    if file.metadata().is_ok_and(|found| !found.is_file()) {
-        return Ok(ramet.export(name, &mut std::fs::File::create(file).with_context(cannot)?)?);
-    }
-    let file = file.canonicalize().or_else(|_| std::path::absolute(file))?;
-    let mut partial =
-        tempfile::NamedTempFile::new_in(file.parent().unwrap_or(&file)).with_context(cannot)?;
-    ramet.export(name, &mut partial)?;
-    partial.as_file().sync_all().with_context(cannot)?;
-    partial.persist(&file).map(drop).with_context(cannot)
 }

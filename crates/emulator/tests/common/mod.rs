@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
-use ramet_guest::GuestAssets;
+use ramet_guest::{GuestAssets, KernelCache};
 use ramet_protocol::service::Exec;
 
 pub fn assets() -> GuestAssets {
-    GuestAssets::obtain(&Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"), &|_| {}).unwrap()
+    let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache");
+    KernelCache::new(&cache, None, &|_| {}).unwrap().obtain().unwrap()
 }
 
 pub fn sh(script: &str) -> Exec {

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::call::{Call, Reply, Request};
 use crate::config::{Config, HostKind};
 use crate::progress::Progress;
+use crate::stock_kernel;
 
 pub const HEAR_BACK: &str = "hear from the emulated host";
 
@@ -36,7 +37,7 @@ impl Connector {
     pub fn connect(&self, service: &Service) -> Result<UnixStream> {
         let config = &self.config;
         let folder = emulator_folder(config);
-        let assets = config.guest_assets(&self.progress)?;
+        let assets = stock_kernel::obtain(config, &self.progress)?;
         let is_starting = Emulator::status_in(&folder).is_ok_and(|status| status.is_none());
         let _step = is_starting.then(|| self.progress.step("starting the emulated host"));
         let binary = ramet_spawn::binary::pin(&config.binary)

@@ -37,7 +37,7 @@ impl Image {
     /// What `text` names at this moment, whatever it named before.
     pub fn fetch(env: &Environment, text: &str) -> Result<Self> {
         let (name, Some(source)) = identify(text)? else {
-            let assets = env.config.guest_assets(&env.progress)?;
+            let assets = env.guest_assets()?;
             return Ok(Self {
                 name: BUILTIN.into(),
                 digest: Digest::of(assets.id().as_bytes()),

@@ -5,7 +5,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use ramet_guest::GuestAssets;
+use ramet_guest::KernelCache;
 
 use super::bench::Bench;
 use super::options::Options;
@@ -24,7 +24,7 @@ pub fn run(bench: &Bench, options: &Options) -> Result<()> {
     let same_place = |path: PathBuf| (path.clone(), path);
     files.extend(FIRMWARE.map(|name| same_place(Path::new("/usr/share").join(name))));
     let cache = bench.cache();
-    GuestAssets::obtain(&cache, &|_| ())?;
+    KernelCache::new(&cache, None, &|_| {})?.obtain()?;
     let cached = bench.shell(&format!("find '{}' -type f", cache.display()))?;
     files.extend(cached.lines().map(|path| same_place(path.into())));
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use ramet_emulator::{Machine, Spec};
-use ramet_guest::GuestAssets;
+use ramet_guest::KernelCache;
 use ramet_protocol::control::{Control, Wake};
 use ramet_protocol::service::{Exec, Exit, Program, Service};
 use ramet_protocol::wire;
@@ -20,7 +20,7 @@ pub struct Qemu(Machine);
 
 impl Qemu {
     pub fn boot(bench: &Bench) -> Result<Self> {
-        let stock = GuestAssets::obtain(&bench.cache(), &|_| ())?;
+        let stock = KernelCache::new(&bench.cache(), None, &|_| {})?.obtain()?;
         let path = |name| bench.scratch.path().join(name);
         let spec = Spec {
             kernel: stock.kernel(),
