@@ -1,5 +1,5 @@
 # Each target installs what it needs first, and says what.
-.PHONY: build demo install deb test test-long lint
+.PHONY: build demo install deb tarball image packages test test-long lint
 
 PREFIX ?= $(HOME)/.local
 RAMET = $(or $(CARGO_TARGET_DIR),target)/release/ramet
@@ -15,16 +15,19 @@ demo: build
 install: build
 	install -D "$(RAMET)" "$(DESTDIR)$(PREFIX)/bin/ramet"
 
-deb: build
-	packaging/deb "$(RAMET)" "$(dir $(RAMET))"
+packages: deb tarball image
+
+deb tarball image: build
+	@.ci/setup $@
+	packaging/$@ "$(RAMET)" "$(dir $(RAMET))"
 
 test:
 	@.ci/setup test
 	@.ci/test
 
-# The same tests at full size: more memory, more guests and more rounds. Then some of them again,
-# on the release build.
-test-long: build
+# The same tests at full size: more memory, more guests and more rounds, and the release packages
+# on real systems. Then some of them again, on the release build.
+test-long: packages
 	@.ci/setup test
 	@RAMET_TEST_LONG=1 .ci/test --include-ignored
 	@.ci/test-release

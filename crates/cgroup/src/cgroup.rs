@@ -36,6 +36,13 @@ pub struct VmSize {
     pub memory_bytes: u64,
 }
 
+impl VmSize {
+    /// Page tables, and KVM's own, grow with RAM.
+    fn memory_limit(self) -> u64 {
+        self.memory_bytes + self.memory_bytes / 8 + MEMORY_HEADROOM
+    }
+}
+
 /// How a new process gets into its cgroup before it does anything else.
 #[derive(Debug, Default)]
 pub struct Entry {
@@ -93,6 +100,15 @@ impl Cgroup {
         };
         failpoint("quota-written");
         write(&folder, burst_file, burst_us)
+    }
+
+    /// Sets the limit on memory, where there is one, to `extra_bytes` above its usual value.
+    pub fn set_extra_memory(&self, size: VmSize, extra_bytes: u64) -> Result<()> {
+        let folder = self.cpu_folder();
+        if matches!(self.hierarchy, Hierarchy::V1 { .. }) || !folder.join("memory.max").exists() {
+            return Ok(());
+        }
+        write(&folder, "memory.max", size.memory_limit() + extra_bytes)
     }
 
     pub fn has_processes(&self) -> bool {
@@ -174,8 +190,7 @@ fn set_up_v2(folder: &Path, policy: &CpuPolicy, size: VmSize, controllers: &str)
         write(folder, "cpuset.cpus", cpus)?;
     }
     if lists(controllers, "memory") {
-        // Page tables, and KVM's own, grow with RAM.
-        write(folder, "memory.max", size.memory_bytes + size.memory_bytes / 8 + MEMORY_HEADROOM)?;
+        write(folder, "memory.max", size.memory_limit())?;
     }
     if lists(controllers, "pids") {
         write(folder, "pids.max", u64::from(size.vcpus) + TASK_HEADROOM)?;

@@ -23,10 +23,15 @@ pub enum Error {
     NotDelegated(PathBuf),
     #[error(
         "this user has no cgroup with the cpu controller; on a systemd host, set Delegate=cpu \
-         cpuset memory pids for user@.service and log in again, or else set RAMET_CGROUP to a \
-         delegated folder"
+         cpuset memory pids for user@.service and log in again (for a job with no login, run \
+         `loginctl enable-linger`), or else set RAMET_CGROUP to a delegated folder"
     )]
     NoCgroup,
+    #[error(
+        "this container may not make cgroups, so only its own limits hold, for all VMs together; \
+         to limit each VM, make it privileged"
+    )]
+    ReadOnlyInContainer,
     #[error("placing VMs {NO_CPUSET}")]
     PlacementNeedsCpuset,
     #[error("cpu_fence {NO_CPUSET}")]
@@ -46,9 +51,10 @@ impl From<Error> for ramet_core::Error {
         match error {
             Error::OutsideFence { .. } => Self::bad_setting(Setting::CpuSet, error),
             Error::PlacementNeedsCpuset => Self::bad_setting(Setting::CpuSet, NO_CPUSET),
-            Error::File { .. } | Error::NotDelegated(_) | Error::NoCgroup => {
-                Self::from_source(ErrorKind::Failed, error)
-            }
+            Error::File { .. }
+            | Error::NotDelegated(_)
+            | Error::NoCgroup
+            | Error::ReadOnlyInContainer => Self::from_source(ErrorKind::Failed, error),
             _ => Self::from_source(ErrorKind::Invalid, error),
         }
     }

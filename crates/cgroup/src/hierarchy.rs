@@ -1,17 +1,25 @@
 //! The cgroup that holds all the VMs of one home folder, and its fence: the CPUs that they may use.
 
 use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use ramet_core::Id;
 use rustix::fs::Access;
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use crate::cpu_set::CpuSet;
 use crate::error::{Error, Result};
-use crate::files::{lists, make_folder, read, write};
+use crate::files::{cannot, lists, make_folder, read, write};
+use crate::membership::{LEAF, Membership};
 
 const MOUNT: &str = "/sys/fs/cgroup";
+/// Beside the VMs' cgroups on v2, for the processes of their networks and ports.
+const HELPERS: &str = "helpers";
+/// Processes may be forking while they are moved.
+const MAX_MOVE_ROUNDS: usize = 20;
 const CONTROLLERS: [&str; 4] = ["cpu", "cpuset", "memory", "pids"];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,10 +39,15 @@ impl Hierarchy {
     /// Finds where this user can keep the cgroups of `home`, under `delegated` if that is given.
     /// Changes nothing. The error says how to get a cgroup.
     pub fn find(home: &Path, delegated: Option<&Path>) -> Result<Self> {
-        Self::find_under(Path::new(MOUNT), home, delegated)
+        Self::find_under(Path::new(MOUNT), &Membership::of_this_process(), home, delegated)
     }
 
-    pub(crate) fn find_under(mount: &Path, home: &Path, delegated: Option<&Path>) -> Result<Self> {
+    pub(crate) fn find_under(
+        mount: &Path,
+        membership: &Membership,
+        home: &Path,
+        delegated: Option<&Path>,
+    ) -> Result<Self> {
         let name = folder_name(home);
         let if_writable = |base: &Path| {
             rustix::fs::access(base, Access::WRITE_OK).is_ok().then(|| base.join(&name))
@@ -47,15 +60,47 @@ impl Hierarchy {
         if let Some(base) = delegated {
             return v2(base).ok_or_else(|| Error::NotDelegated(base.into()));
         }
-        let v1 = || {
-            let cpu = if_writable(&mount.join("cpu"))?;
-            Some(Self::V1 { cpu, cpuset: if_writable(&mount.join("cpuset")) })
-        };
+        let v1_folder =
+            |controller| if_writable(&membership.subtree(&mount.join(controller), controller)?);
+        let v1 = || Some(Self::V1 { cpu: v1_folder("cpu")?, cpuset: v1_folder("cpuset") });
         let user_service = || {
             let user = rustix::process::getuid().as_raw();
-            v2(&mount.join(format!("user.slice/user-{user}.slice/user@{user}.service")))
+            let service = format!("user.slice/user-{user}.slice/user@{user}.service");
+            v2(&mount.join(service)).filter(|_| !membership.sees_past_its_container())
         };
-        v2(mount).or_else(v1).or_else(user_service).ok_or(Error::NoCgroup)
+        let own = membership.subtree(mount, "").and_then(|subtree| v2(&subtree));
+        own.or_else(v1).or_else(user_service).ok_or_else(|| {
+            let is_read_only = rustix::fs::access(mount, Access::WRITE_OK) == Err(Errno::ROFS);
+            let is_container = membership.has_pid_namespace || membership.sees_past_its_container();
+            if is_read_only && is_container { Error::ReadOnlyInContainer } else { Error::NoCgroup }
+        })
+    }
+
+    /// Fails if the kernel will not give its VMs the controllers. Other failures are left for
+    /// [`Cgroup::provision`](crate::Cgroup::provision) to meet.
+    pub fn check_usable(&self) -> Result<()> {
+        use ErrorKind::{PermissionDenied, ReadOnlyFilesystem, ResourceBusy, Unsupported};
+        let Self::V2 { folder } = self else { return Ok(()) };
+        let Err(error) = enable_controllers(folder) else { return Ok(()) };
+        match &error {
+            Error::File { source, .. }
+                if matches!(
+                    source.kind(),
+                    PermissionDenied | ReadOnlyFilesystem | ResourceBusy | Unsupported
+                ) =>
+            {
+                Err(error)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// On v2, the folder for helpers to be cloned into, so that they last as long as their VMs do.
+    pub fn open_helpers(&self) -> Result<Option<File>> {
+        let Self::V2 { folder } = self else { return Ok(None) };
+        let helpers = folder.join(HELPERS);
+        make_folder(&helpers)?;
+        File::open(&helpers).map(Some).map_err(cannot("enter cgroup", &helpers))
     }
 
     /// False where a record that names this hierarchy was copied from another home folder.
@@ -73,6 +118,9 @@ impl Hierarchy {
     /// The kernel refuses while a VM has a cgroup in the CPU folder. The cpuset folder then stays
     /// too, since it looks empty until that VM's process has entered it.
     pub fn remove_if_empty(&self) {
+        if self.ids().is_empty() {
+            _ = std::fs::remove_dir(self.cpu_folder().join(HELPERS));
+        }
         for folder in self.folders() {
             if ramet_core::found(std::fs::remove_dir(folder)).is_err() {
                 return;
@@ -177,8 +225,31 @@ fn enable_controllers(folder: &Path) -> Result<String> {
         let wanted: Vec<_> =
             CONTROLLERS.iter().filter(is_wanted).map(|name| format!("+{name}")).collect();
         if !wanted.is_empty() {
+            move_processes_to_leaf(level)?;
             write(level, "cgroup.subtree_control", wanted.join(" "))?;
         }
     }
     read(folder, "cgroup.subtree_control")
+}
+
+/// Only the kernel's root cgroup may both have processes and pass controllers on. A container starts
+/// with all of its processes at its top.
+fn move_processes_to_leaf(folder: &Path) -> Result<()> {
+    let is_root = !folder.join("cgroup.type").exists();
+    if is_root {
+        return Ok(());
+    }
+    let leaf = folder.join(LEAF);
+    for _ in 0..MAX_MOVE_ROUNDS {
+        let processes = read(folder, "cgroup.procs")?;
+        if processes.is_empty() {
+            return Ok(());
+        }
+        make_folder(&leaf)?;
+        for process in processes.lines() {
+            // It may have ended. One that stays is found in the next round.
+            _ = write(&leaf, "cgroup.procs", process);
+        }
+    }
+    Err(cannot("move the processes out of cgroup", folder)(ErrorKind::ResourceBusy.into()))
 }

@@ -6,6 +6,8 @@ mod error;
 mod files;
 mod hierarchy;
 mod limits;
+mod logout;
+mod membership;
 #[cfg(test)]
 mod tests;
 
@@ -14,3 +16,4 @@ pub use cpu_set::CpuSet;
 pub use error::{Error, Result};
 pub use hierarchy::Hierarchy;
 pub use limits::{CpuLimits, CpuPolicy};
+pub use logout::what_ends_vms;

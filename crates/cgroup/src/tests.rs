@@ -6,6 +6,7 @@ use std::path::Path;
 use ramet_core::Id;
 
 use super::*;
+use crate::membership::Membership;
 
 const HOME: &str = "/home/someone/ramet";
 
@@ -20,7 +21,7 @@ fn lay_out(root: &Path, files: &[(&str, &str)]) {
 fn find(files: &[(&str, &str)]) -> (tempfile::TempDir, Result<Hierarchy>) {
     let mount = tempfile::tempdir().unwrap();
     lay_out(mount.path(), files);
-    let found = Hierarchy::find_under(mount.path(), HOME.as_ref(), None);
+    let found = Hierarchy::find_under(mount.path(), &Membership::default(), HOME.as_ref(), None);
     (mount, found)
 }
 
@@ -68,4 +69,36 @@ fn arming_writes_the_quota_and_the_burst_or_fails() {
     cgroup.arm(&policy).unwrap();
     let read = |file| fs::read_to_string(cgroup.cpu_folder().join(file)).unwrap();
     assert_eq!([read("cpu.max"), read("cpu.max.burst")], ["200000 100000", "7"]);
+}
+
+#[test]
+fn in_a_container_only_its_own_subtree_is_used() {
+    const POD: &str = "kubepods.slice/pod.slice/container.scope";
+    let pod_leaf = format!("{POD}/ramet-leaf");
+    // What /proc/self/cgroup says, its namespaces, where the mount lists it, and the expected parent.
+    for (listed, has_pid_namespace, has_cgroup_namespace, found_in, expected) in [
+        ("user.slice/session-1.scope", false, false, "user.slice/session-1.scope", Some("")),
+        ("", true, true, "", Some("")),
+        ("ramet-leaf", true, true, "ramet-leaf", Some("")),
+        (POD, true, false, POD, Some(POD)),
+        (POD, false, false, POD, Some(POD)),
+        (&pod_leaf, true, false, &pod_leaf, Some(POD)),
+        ("unknown/engine", true, false, "unknown/engine", Some("unknown/engine")),
+        // Only the container's own cgroup is mounted.
+        (POD, true, false, "", Some("")),
+        // The node's cgroups are mounted into a cgroup namespace.
+        ("", true, true, POD, None),
+    ] {
+        let mount = tempfile::tempdir().unwrap();
+        let own = mount.path().join(found_in);
+        lay_out(&own, &[("cgroup.procs", &format!("1\n{}\n", std::process::id()))]);
+        for level in own.ancestors().take_while(|level| level.starts_with(mount.path())) {
+            lay_out(level, &[("cgroup.controllers", "cpu")]);
+        }
+        let list = format!("0::/{listed}\n");
+        let membership = Membership { list, has_pid_namespace, has_cgroup_namespace };
+        let found = Hierarchy::find_under(mount.path(), &membership, HOME.as_ref(), None).ok();
+        let parent = found.as_ref().map(|found| found.cpu_folder().parent().unwrap());
+        assert_eq!(parent, expected.map(|path| mount.path().join(path)).as_deref(), "{listed}");
+    }
 }

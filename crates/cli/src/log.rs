@@ -14,11 +14,12 @@ pub fn start(
     format: impl FormatEvent<Registry, DefaultFields> + Send + Sync + 'static,
     filter: Option<&str>,
 ) -> Result<()> {
-    let lines = tracing_subscriber::fmt::layer().event_format(format).with_writer(std::io::stderr);
-    let subscriber = tracing_subscriber::registry()
-        .with(lines.log_internal_errors(false))
-        .with(ramet_spawn::log::parse_filter(filter)?);
-    Ok(tracing::subscriber::set_global_default(subscriber)?)
+    let build = || {
+        let lines =
+            tracing_subscriber::fmt::layer().event_format(format).with_writer(std::io::stderr);
+        tracing_subscriber::registry().with(lines.log_internal_errors(false))
+    };
+    Ok(ramet_spawn::log::start(ramet_spawn::log::parse_filter(filter)?, build)?)
 }
 
 /// A warning reads like any other note of the command's. Anything finer says where it is from.

@@ -19,7 +19,7 @@ pub use layer::{apply_layer, normalize};
 pub use node::read_xattrs;
 pub use pack::{pack, pack_root, walk};
 pub use replacement::{Method, Replacement};
-pub use temporary::is_temporary_name;
+pub use temporary::{TemporaryFile, is_temporary_name};
 pub use unpack::unpack;
 /// For fuzzers and tests, which make and read archives entry by entry.
 #[cfg(feature = "fuzzing")]

@@ -49,7 +49,7 @@ impl Drop for TemporaryName {
 
 /// Where the file system allows, it has no name at all, so that not even `kill -9` leaves it behind.
 /// The agent ends an interrupted copy in just that way.
-pub(crate) struct TemporaryFile {
+pub struct TemporaryFile {
     pub file: File,
     name: Option<TemporaryName>,
 }

@@ -43,7 +43,7 @@ struct StoredLogin {
 pub fn docker_credentials(registry: &str) -> Result<Option<Credentials>> {
     let folder = std::env::var_os("DOCKER_CONFIG")
         .map(PathBuf::from)
-        .or_else(|| Some(std::env::home_dir()?.join(".docker")));
+        .or_else(|| Some(crate::home_folder()?.join(".docker")));
     folder.map_or(Ok(None), |folder| look_up(&folder.join("config.json"), registry, Command::new))
 }
 

@@ -23,6 +23,8 @@ pub enum Error {
     NotFound(String),
     #[error("the registry {registry} answered with status {status}: {detail:?}")]
     Status { registry: String, status: u16, detail: String },
+    #[error("the registry {registry} is busy, and asks to be tried again in {} s", wait.as_secs())]
+    Busy { registry: String, wait: std::time::Duration },
     #[error("cannot get a login from {origin}: {problem}")]
     Credentials { origin: String, problem: String },
     #[error("the image is for {0:?}, and Ramet runs only linux/amd64; use an image built for that")]

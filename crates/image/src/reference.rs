@@ -145,12 +145,17 @@ impl fmt::Display for Reference {
     }
 }
 
+/// Every name under `localhost` stands for this machine (RFC 6761).
+pub(crate) fn is_localhost(host: &str) -> bool {
+    host.rsplit('.').next() == Some("localhost")
+}
+
 pub(crate) fn is_loopback(registry: &str) -> bool {
     let host = registry
         .rsplit_once(':')
         .filter(|(_, port)| port.parse::<u16>().is_ok())
         .map_or(registry, |(host, _)| host);
-    host == "localhost"
+    is_localhost(host)
         || host.trim_matches(['[', ']']).parse().is_ok_and(|address: IpAddr| address.is_loopback())
 }
 

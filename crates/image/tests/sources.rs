@@ -300,3 +300,62 @@ fn a_download_that_never_advances_is_reported_as_cut_off() {
             .contains("was cut off after 0 of")
     );
 }
+
+/// Hands out tokens that say their own scope, and leaves all else to `respond`.
+fn registry_with_tokens(mut respond: impl FnMut(&str) -> Vec<u8> + Send + 'static) -> String {
+    serve(move |request, own| {
+        if request.starts_with("get /token?") {
+            let scope = if request.contains("push") { "push" } else { "pull" };
+            response("200 OK", format!(r#"{{"token": "{scope}"}}"#).as_bytes())
+        } else if request.contains("authorization: bearer") {
+            respond(request)
+        } else {
+            response(
+                &format!("401 No\r\nWWW-Authenticate: Bearer realm=\"http://{own}/token\""),
+                b"",
+            )
+        }
+    })
+}
+
+#[test]
+fn a_push_asks_about_blobs_with_a_token_that_may_push() {
+    let host = registry_with_tokens(|request| {
+        response(if request.contains("bearer push") { "404 Not Found" } else { "403 No" }, b"")
+    });
+    let new = registry(&format!("{host}/new"), "secret");
+    assert!(new.has_blob(&Digest::of(b"")).is_err());
+    let new = registry(&format!("{host}/new"), "secret").for_pushing();
+    assert!(!new.has_blob(&Digest::of(b"")).unwrap());
+}
+
+#[test]
+fn a_redirect_within_the_registry_keeps_the_login() {
+    let host = registry_with_tokens(|request| match request.split(' ').nth(1).unwrap() {
+        "/moved/again" => response("200 OK", b""),
+        "/moved/once" => response("302 Found\r\nLocation: again", b""),
+        _ => response("307 Moved\r\nLocation: /moved/once", b""),
+    });
+    let name = host.replace("127.0.0.1", "registry.localhost");
+    assert!(registry(&format!("{name}/app"), "secret").has_blob(&Digest::of(b"")).unwrap());
+}
+
+#[test]
+fn a_busy_registry_is_left_alone_for_as_long_as_it_asks() {
+    let mut first_asked = None;
+    let host = serve(move |_, _| {
+        let waited = first_asked.get_or_insert_with(std::time::Instant::now).elapsed();
+        match waited.as_millis() {
+            0..100 => response("429 Wait\r\nRetry-After: 1", b""),
+            100..1000 => response("403 Too soon", b""),
+            _ => response("200 OK", b""),
+        }
+    });
+    assert!(registry(&format!("{host}/app"), "secret").has_blob(&Digest::of(b"")).unwrap());
+
+    for wait in ["3600", "Fri, 01 Jan 2100 00:00:00 GMT"] {
+        let host = serve(move |_, _| response(&format!("503 Later\r\nRetry-After: {wait}"), b""));
+        let refusal = registry(&format!("{host}/app"), "secret").has_blob(&Digest::of(b""));
+        assert!(refusal.unwrap_err().to_string().contains("asks to be tried again in"), "{wait}");
+    }
+}

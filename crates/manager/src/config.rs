@@ -63,7 +63,7 @@ pub struct Config {
     pub cgroup: Option<PathBuf>,
     /// Caps a restoring VMM from its start, and not only from just before its guest runs.
     pub arm_at_spawn: bool,
-    /// The CPUs of the emulated host.
+    /// The CPUs of the emulated host. The default, 0, is as many as its QEMU is known to run soundly.
     pub emulated_cpus: u8,
     /// The RAM of the emulated host, in MiB.
     pub emulated_memory_mib: u64,
@@ -92,7 +92,7 @@ impl Default for Config {
             cpu_fence: None,
             cgroup: None,
             arm_at_spawn: false,
-            emulated_cpus: ramet_emulator::DEFAULT_CPUS,
+            emulated_cpus: 0,
             emulated_memory_mib: ramet_emulator::DEFAULT_MEMORY >> 20,
             emulated_files: Vec::new(),
             offline: false,
@@ -107,7 +107,7 @@ impl Config {
     /// The settings that the `ramet` command would use.
     pub fn load() -> Result<Self> {
         let data = variable::<PathBuf>("XDG_DATA_HOME")?;
-        let data = data.or_else(|| Some(std::env::home_dir()?.join(".local/share")));
+        let data = data.or_else(|| Some(ramet_image::home_folder()?.join(".local/share")));
         let home = variable("RAMET_HOME")?.or(data.map(|data| data.join("ramet")));
         Self::load_from(&home.ok_or_else(|| Error::invalid("set RAMET_HOME, or HOME"))?)
     }
@@ -171,6 +171,7 @@ impl Config {
     pub(crate) fn make_home(&self) -> Result<()> {
         let make = || {
             std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.home)?;
+            refuse_network_file_system(rustix::fs::statfs(&self.home)?.f_type)?;
             if rustix::fs::stat(&self.home)?.st_mode & 0o077 != 0 {
                 rustix::fs::chmod(&self.home, rustix::fs::Mode::RWXU)?;
             }
@@ -194,6 +195,18 @@ impl Config {
     fn new_spawner(&self, forked: Option<ForkedSpawner>) -> Arc<Spawner> {
         Arc::new(Spawner::new(self.binary.clone(), self.home.join("spawner"), forked))
     }
+}
+
+/// Locks on folders are how Ramet tells that a VM or a command is alive. Another machine would not see
+/// them, and would clean up after what it took for dead.
+fn refuse_network_file_system(kind: rustix::fs::FsWord) -> std::io::Result<()> {
+    const NFS: i64 = 0x6969;
+    const SMB: [i64; 2] = [0xfe53_4d42, 0xff53_4d42];
+    if kind == NFS || SMB.contains(&kind) {
+        let why = "it is on a network file system; set RAMET_HOME to a folder on a local disk";
+        return Err(std::io::Error::other(why));
+    }
+    Ok(())
 }
 
 /// An empty variable is an unset one.

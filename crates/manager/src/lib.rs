@@ -11,9 +11,11 @@
 mod agent;
 mod config;
 mod copy;
+mod doctor;
 mod emulated;
 mod emulator_link;
 mod environment;
+mod host_facts;
 mod image;
 mod job;
 mod kernel;

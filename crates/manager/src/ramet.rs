@@ -12,7 +12,7 @@ use ramet_guest::KernelCache;
 use ramet_net::Policy;
 use ramet_node::{
     Check, CloneSource, Clones, Endpoint, FirstRequest, Grants, Host, NewVm, Operation, Removal,
-    RestoreOptions, SnapshotInfo, Started, VmInfo, has_hardware_virtualization,
+    RestoreOptions, SnapshotInfo, Started, VmInfo,
 };
 use ramet_protocol::service::{Exec, Service, TerminalSize};
 use ramet_protocol::wire;
@@ -30,7 +30,7 @@ use crate::shape::{Guest, Shape};
 use crate::share::Pushed;
 use crate::stock_kernel::{self, KernelInfo};
 use crate::throwaway::{Run, Session, Throwaway};
-use crate::{copy, kernel, share, template};
+use crate::{copy, doctor, host_facts, kernel, share, template};
 
 /// One home folder, on one host. It is cheap to clone, and can be shared between threads.
 /// Any number of processes may use the same home folder at once.
@@ -437,14 +437,27 @@ impl Ramet {
         self.host().gc(mode, assets.as_ref().map(kernel::initrd_name))
     }
 
-    /// What the host can do, and the fix for what it cannot.
+    /// What the host can do, and the fix for what it cannot. The last check runs a command in a
+    /// guest, so the first call takes as long as a first [`Self::run`].
     pub fn doctor(&self) -> Result<Vec<Check>> {
-        let mut checks = self.host().doctor()?;
-        checks.push(check_program("disks", "mke2fs", "e2fsprogs"));
-        if !has_hardware_virtualization() {
-            checks.push(check_program("emulation", "qemu-system-x86_64", "qemu-system-x86"));
+        Ok(doctor::checks(&self.env, || self.run_trial()))
+    }
+
+    /// What a bug report needs to know of this machine, as names and values. None is a secret.
+    pub fn host_facts(&self) -> Vec<(&'static str, String)> {
+        host_facts::gather(self.config())
+    }
+
+    /// Does what `ramet run builtin -- true` does.
+    fn run_trial(&self) -> Result<VmInfo> {
+        let options = RestoreOptions::default();
+        let command = Exec { argv: vec!["true".into()], ..Default::default() };
+        let start = |template: &Name| self.run(template, options.clone(), command.clone(), false);
+        let run = self.with_template("builtin", &Shape::default(), &options, start)??;
+        if let Session::Process(process) = run.session {
+            process.output()?.success()?;
         }
-        Ok(checks)
+        run.vm.remove().map(|_| run.info)
     }
 
     /// The room that is left where VMs and snapshots are stored.
@@ -474,10 +487,4 @@ impl Ramet {
 
 fn if_taken(replace: bool) -> IfTaken {
     if replace { IfTaken::Replace } else { IfTaken::Refuse }
-}
-
-fn check_program(name: &str, program: &str, package: &str) -> Check {
-    let path = which::which(program).or_else(|_| which::which(format!("/sbin/{program}")));
-    let missing = |_| Error::failed(format_args!("{program} is missing; install {package}"));
-    Check::new(name, path.map(|path| path.display().to_string()).map_err(missing))
 }

@@ -10,7 +10,7 @@ use ramet_cgroup::Entry;
 use ramet_core::{Context, Name, Result, found};
 use ramet_net::Port;
 use ramet_net::ports::{self, Listener};
-use ramet_node::{Cleanup, HelperLinks, HelperPlan, Runtime};
+use ramet_node::{Cleanup, HelperLinks, HelperPlan, Runtime, VmmStart};
 use ramet_protocol::ipc::Fd;
 use ramet_spawn::{CgroupEntry, Order, Spawner};
 
@@ -39,12 +39,28 @@ impl ProcessRuntime {
 
     /// Starts a process outside any VM's cgroup.
     pub fn spawn(&self, what: &str, job: Job, log: Option<Fd>) -> Result<()> {
-        self.spawn_in(CgroupEntry::default(), what, job, log)
+        self.place(CgroupEntry::default(), job, log).cannot(format_args!("start {what}"))
     }
 
-    fn spawn_in(&self, cgroup: CgroupEntry, what: &str, job: Job, log: Option<Fd>) -> Result<()> {
-        let order = Order { job, cgroup, log, log_filter: self.log_filter.clone() };
-        self.spawner.spawn(&order).cannot(format_args!("start {what}"))
+    /// A helper that cannot enter its cgroup is better than none.
+    fn spawn_helper(&self, what: &str, job: Job, cgroup: Option<File>, log: Fd) -> Result<()> {
+        let cgroup = CgroupEntry { folder: cgroup.map(Fd::new), tasks: Vec::new() };
+        let mut order = Order { job, cgroup, log: Some(log), log_filter: self.log_filter.clone() };
+        let mut outcome = self.spawner.spawn(&order);
+        if outcome.as_ref().is_err_and(ramet_spawn::Error::is_cgroup_out_of_reach) {
+            order.cgroup = CgroupEntry::default();
+            outcome = self.spawner.spawn(&order);
+        }
+        outcome.cannot(format_args!("start {what}"))
+    }
+
+    fn place(
+        &self,
+        cgroup: CgroupEntry,
+        job: Job,
+        log: Option<Fd>,
+    ) -> std::result::Result<(), ramet_spawn::Error> {
+        self.spawner.spawn(&Order { job, cgroup, log, log_filter: self.log_filter.clone() })
     }
 
     fn resolvers(&self) -> Result<Vec<SocketAddr>> {
@@ -57,18 +73,23 @@ impl ProcessRuntime {
 }
 
 impl Runtime for ProcessRuntime {
-    fn start_vmm(&self, Entry { folder, tasks }: Entry, log: File) -> Result<UnixStream> {
+    fn start_vmm(&self, Entry { folder, tasks }: Entry, log: File) -> Result<VmmStart> {
         let (lifeline, theirs) = UnixStream::pair().cannot("make a socket")?;
         let tasks = tasks.into_iter().map(Fd::new).collect();
         let cgroup = CgroupEntry { folder: folder.map(Fd::new), tasks };
-        self.spawn_in(cgroup, "a VMM", Job::Vmm(Fd::new(theirs)), Some(Fd::new(log)))?;
-        Ok(lifeline)
+        match self.place(cgroup, Job::Vmm(Fd::new(theirs)), Some(Fd::new(log))) {
+            Err(error) if error.is_cgroup_out_of_reach() => {
+                Ok(VmmStart::CgroupOutOfReach(ramet_core::describe(&error)))
+            }
+            placed => placed.map(|()| VmmStart::Started(lifeline)).cannot("start a VMM"),
+        }
     }
 
     fn start_helper(
         &self,
         vm: &Name,
         plan: HelperPlan,
+        cgroup: Option<File>,
         connect: &dyn Fn() -> Result<HelperLinks>,
     ) -> Result<Vec<Port>> {
         let HelperLinks { packets, console_log, log, vmm_ended, lease } = connect()?;
@@ -80,7 +101,7 @@ impl Runtime for ProcessRuntime {
                     denial_log: console_log,
                     lease,
                 };
-                self.spawn("the network", Job::Network { stack, vmm_ended }, Some(log))?;
+                self.spawn_helper("the network", Job::Network { stack, vmm_ended }, cgroup, log)?;
                 Ok(Vec::new())
             }
             HelperPlan::Ports { requested, previous, bind_timeout } => {
@@ -88,7 +109,7 @@ impl Runtime for ProcessRuntime {
                 let bound = listeners.iter().map(|listener| listener.port).collect();
                 let route = self.route.clone();
                 let acceptor = Acceptor { listeners, route, vm: vm.clone(), vmm_ended, lease };
-                self.spawn("the published ports", Job::Ports(acceptor), Some(log))?;
+                self.spawn_helper("the published ports", Job::Ports(acceptor), cgroup, log)?;
                 Ok(bound)
             }
         }

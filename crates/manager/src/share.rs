@@ -31,7 +31,7 @@ pub struct Pushed {
 
 pub fn push(env: &Environment, snapshot: &Name, reference: &str) -> Result<Pushed> {
     let reference: Reference = reference.parse().map_err(image_error)?;
-    let registry = open_registry(env, reference.clone())?;
+    let registry = open_registry(env, reference.clone())?.for_pushing();
     let mut uploader = Uploader { registry: &registry, progress: &env.progress, sent_bytes: 0 };
     let mut state = env.scratch_file()?;
     env.host.export(snapshot, Export::State, &mut state)?;

@@ -5,6 +5,7 @@
 //! that no VMM has ever held.
 
 use std::io::{self, BufReader, Seek};
+use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, SystemTime};
 
 use ramet_core::{Context, Error, Id, Name, Result, failpoint};
@@ -21,7 +22,7 @@ use crate::info::VmInfo;
 use crate::locked::LockedVm;
 use crate::record::Ancestor;
 use crate::state::{Action, Lifetime, State, Transition};
-use crate::vm::Vm;
+use crate::vm::{OVERLAY, Vm};
 use crate::vmm::REQUEST_TIMEOUT;
 
 /// Writing 64 GiB to a slow disk takes minutes.
@@ -116,11 +117,11 @@ pub fn capture(vm: &LockedVm, copy_budget: u64, afterwards: Afterwards) -> Resul
     pages.link(&vm.folder, &staging.folder)?;
 
     let id = Id::random();
-    let scratch = Fd::new(staging.folder.scratch().cannot("make a scratch file")?);
+    let scratch = Scratch::new(vm, &staging)?;
     let request = Request::Capture(api::Capture {
         id: id.0,
         parent: parent.as_ref().map(|parent| parent.id.0),
-        scratch: scratch.clone(),
+        scratch: scratch.file.clone(),
         stay_paused: afterwards == Afterwards::StayPaused,
     });
     failpoint("capturing");
@@ -128,10 +129,11 @@ pub fn capture(vm: &LockedVm, copy_budget: u64, afterwards: Afterwards) -> Resul
     let api::Captured { state, pause } = captured.cannot(format_args!("capture {}", vm.name))?;
     failpoint("captured");
 
-    let mut stream = BufReader::with_capacity(64 << 10, scratch.file());
+    let mut stream = BufReader::with_capacity(64 << 10, scratch.file.file());
     stream.rewind().cannot("read the scratch file")?;
     let layers = store.layers_in(&staging.folder);
     let stored_bytes = layers.add_changes(&mut pages, &record.spec, stream)?;
+    drop(scratch);
     failpoint("layers-written");
 
     let manifest = Manifest {
@@ -147,6 +149,36 @@ pub fn capture(vm: &LockedVm, copy_budget: u64, afterwards: Afterwards) -> Resul
     };
     let snapshot = store.complete_snapshot(&staging, manifest, state, copy_budget)?;
     Ok(Captured { snapshot, staging })
+}
+
+/// The file that a VMM dumps pages into. They count as the VM's memory until they are written back,
+/// and on tmpfs for good, so its limit has room for them while the file has any.
+struct Scratch<'a> {
+    file: Fd,
+    vm: &'a Vm,
+}
+
+impl<'a> Scratch<'a> {
+    fn new(vm: &'a Vm, staging: &Staging) -> Result<Self> {
+        let file = Fd::new(staging.folder.scratch().cannot("make a scratch file")?);
+        if let Ok(cgroup) = &vm.record.cgroup {
+            let overlay = vm.folder.read_only(OVERLAY).and_then(|overlay| overlay.metadata());
+            let disk_bytes = overlay.map_or(0, |overlay| overlay.blocks() * 512);
+            cgroup
+                .set_extra_memory(vm.record.size(), vm.record.spec.layout.bytes() + disk_bytes)?;
+        }
+        Ok(Self { file, vm })
+    }
+}
+
+impl Drop for Scratch<'_> {
+    fn drop(&mut self) {
+        // The VMM may not have closed it yet.
+        _ = self.file.file().set_len(0);
+        if let Ok(cgroup) = &self.vm.record.cgroup {
+            _ = cgroup.set_extra_memory(self.vm.record.size(), 0);
+        }
+    }
 }
 
 /// From now on the VM's snapshots are differences from this capture of it.

@@ -64,6 +64,7 @@ pub fn gc(node: &Node, mode: Mode, current_initrd: Option<&Name>) -> Result<Vec<
             folder.delete(&mut report);
         }
     }
+    sweep::sweep_partial_files(&node.store, &mut report)?;
     let of_snapshots = sweep::sweep_snapshots(&node.store, current_initrd, &mut report)?;
     if let Some(mut needed) = of_snapshots.filter(|_| !in_use.is_incomplete) {
         needed.extend(in_use.boot_files);

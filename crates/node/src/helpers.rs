@@ -64,7 +64,9 @@ pub fn start(
             },
         };
         tracing::debug!(vm = %vm.name, ?kind, "starting a helper");
-        match runtime.start_helper(&vm.name, plan, &|| connect(vm, kind)) {
+        let cgroup = vm.record.cgroup.as_ref().ok();
+        let cgroup = cgroup.and_then(|cgroup| cgroup.hierarchy.open_helpers().ok()?);
+        match runtime.start_helper(&vm.name, plan, cgroup, &|| connect(vm, kind)) {
             Ok(ports) => vm.record.ports.extend(ports),
             Err(error) => outcome = outcome.and(Err(error)),
         }

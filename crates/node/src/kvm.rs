@@ -7,7 +7,6 @@ use std::path::Path;
 use ramet_core::{Advice, Context, Error, Result};
 use ramet_hypervisor::kvm::{HostCpu, Kvm};
 use ramet_snapshot::{Section, Sections};
-use ramet_store::Folder;
 use serde::{Deserialize, Serialize};
 
 const CACHE_FILE: &str = "kvm-facts.cache";
@@ -70,20 +69,19 @@ fn read_cache(home: &Path) -> ramet_snapshot::Result<Cached> {
 fn write_cache(home: &Path, cached: &Cached) -> ramet_snapshot::Result<()> {
     let mut sections = Sections::default();
     sections.put(cached);
-    let folder = Folder::open(home.into())?;
-    let mut file = folder.scratch()?;
-    file.write_all(&sections.to_bytes()?)?;
-    folder.remove_file(CACHE_FILE)?;
-    Ok(folder.adopt(&file, CACHE_FILE)?)
+    // A reader that comes in between finds a wrong checksum, and asks KVM itself.
+    let path = home.join(CACHE_FILE);
+    _ = std::fs::remove_file(&path);
+    Ok(File::create_new(path)?.write_all(&sections.to_bytes()?)?)
 }
 
 pub fn open_kvm() -> Result<File> {
     File::options().read(true).write(true).open("/dev/kvm").map_err(|error| {
         let failure = Error::failed(format_args!("cannot open /dev/kvm: {error}"));
         if error.kind() == io::ErrorKind::PermissionDenied {
-            failure.append("; run `sudo usermod -aG kvm $USER` and log in again")
+            failure.append("; run `sudo usermod -aG kvm $USER` and log in again (in a container, add the device's group)")
         } else if has_hardware_virtualization() {
-            failure.append("; load kvm_intel or kvm_amd, or pass the device in")
+            failure.append("; load kvm_intel or kvm_amd, or start the container with --device /dev/kvm")
         } else {
             failure
                 .append("; this CPU offers no hardware virtualization")

@@ -6,7 +6,7 @@
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Duration;
 
-use ramet_cgroup::{CpuPolicy, Entry, VmSize};
+use ramet_cgroup::{CpuPolicy, Entry};
 use ramet_core::{Context, Error, Id, Result, failpoint, random_bytes};
 use ramet_devices::{DiskLimits, OverlayLifetime};
 use ramet_protocol::control::{Identity, Wake};
@@ -16,11 +16,12 @@ use ramet_vmm::api::{Built, DiskFiles, Generation, Launch, LayerFile, Request, S
 use ramet_vmm::stopwatch::Stopwatch;
 use rustix::fs::OFlags;
 
-use crate::helpers;
 use crate::locked::LockedVm;
+use crate::runtime::VmmStart;
 use crate::state::{Lifetime, State, Transition};
 use crate::vm::{CONSOLE_LOG, OVERLAY, VMM_LOG, Vm};
 use crate::vmm::{REQUEST_TIMEOUT, SOCKET, STATUS};
+use crate::{helpers, notices};
 
 /// Copying 64 GiB from a slow disk takes minutes.
 const LOAD_TIMEOUT: Duration = Duration::from_secs(1800);
@@ -72,7 +73,7 @@ pub fn launch(vm: LockedVm<'_>, start: Start, watch: Stopwatch) -> Result<Launch
 impl<'n> Loading<'n> {
     /// `vm` is in a transient state. Its disk's layers are in `disk_folder`, or else in its own.
     pub fn begin(
-        vm: LockedVm<'n>,
+        mut vm: LockedVm<'n>,
         start: Start,
         disk_folder: Option<&Folder>,
         mut watch: Stopwatch,
@@ -88,10 +89,8 @@ impl<'n> Loading<'n> {
         let policy = record.grants.cpu.policy(record.spec.vcpus)?;
         let entry = match &record.cgroup {
             Ok(cgroup) => {
-                let size =
-                    VmSize { vcpus: record.spec.vcpus, memory_bytes: record.spec.layout.bytes() };
                 let _kept = node.keep_hierarchy()?;
-                cgroup.provision(&policy, size, node.settings.cpu_fence.as_ref())?
+                cgroup.provision(&policy, record.size(), node.settings.cpu_fence.as_ref())?
             }
             Err(_) => node.check_cpu_limits(record).map(|()| Entry::default())?,
         };
@@ -102,8 +101,9 @@ impl<'n> Loading<'n> {
         watch.lap("cgroup");
         failpoint("provisioned");
 
-        let lifeline = node.runtime.start_vmm(entry, vm.open_process_log(VMM_LOG)?)?;
+        let lifeline = start_vmm(&mut vm, entry)?;
         failpoint("spawned");
+        let record = &vm.record;
         let launch = Launch {
             kvm: Fd::new(node.runtime.open_kvm()?),
             two_level_paging: node.kvm()?.two_level_paging,
@@ -199,6 +199,7 @@ impl<'n> Resumed<'n> {
             vm.sync_if_lasting([OVERLAY.into()])?;
             vm.prune()?;
         }
+        notices::after_launch(&vm.node.home, &vm.record);
         // A VM that existed before is worth more than its ports. Recovery tries them again.
         helpers
             .map_err(|error| error.append(format_args!("; {} is running without it", vm.name)))?;
@@ -233,6 +234,18 @@ pub fn next_generation(vm: &mut Vm, occasion: Occasion) -> Generation {
 
 pub fn layer_files(files: Vec<OpenFile>) -> Vec<LayerFile> {
     files.into_iter().map(|OpenFile { file, path }| LayerFile { fd: Fd::new(file), path }).collect()
+}
+
+/// Starts it uncapped if its cgroup turns out to be out of reach, and no limit was asked for.
+fn start_vmm(vm: &mut LockedVm, entry: Entry) -> Result<UnixStream> {
+    let node = vm.node;
+    let why = match node.runtime.start_vmm(entry, vm.open_process_log(VMM_LOG)?)? {
+        VmmStart::Started(lifeline) => return Ok(lifeline),
+        VmmStart::CgroupOutOfReach(why) => why,
+    };
+    std::mem::replace(&mut vm.record.cgroup, Err(why)).map_err(Error::failed)?.remove()?;
+    node.check_cpu_limits(&vm.record)?;
+    start_vmm(vm, Entry::default())
 }
 
 fn arm_cgroup(vm: &Vm, policy: &CpuPolicy) -> Result<()> {

@@ -19,6 +19,7 @@ mod launch;
 mod lifecycle;
 mod locked;
 mod node;
+mod notices;
 mod options;
 mod record;
 mod record_file;
@@ -44,5 +45,5 @@ pub use options::{
     Artifact, CloneSource, Clones, Endpoint, FirstRequest, Grants, NewVm, Operation, Product,
     Removal, RestoreOptions, Started, Teardown,
 };
-pub use runtime::{Cleanup, HelperKind, HelperLinks, HelperPlan, Runtime, packet_pair};
+pub use runtime::{Cleanup, HelperKind, HelperLinks, HelperPlan, Runtime, VmmStart, packet_pair};
 pub use state::State;

@@ -65,6 +65,13 @@ impl Node {
         Hierarchy::find(&self.home, self.settings.cgroup.as_deref())
     }
 
+    /// The hierarchy that new VMs go into, or why they run uncapped.
+    pub(crate) fn usable_cgroups(&self) -> std::result::Result<Hierarchy, String> {
+        let usable =
+            self.cgroups().and_then(|hierarchy| hierarchy.check_usable().map(|()| hierarchy));
+        usable.map_err(|why| ramet_core::describe(&why))
+    }
+
     /// Holds off [`Self::remove_empty_hierarchy`] until the result is dropped.
     pub(crate) fn keep_hierarchy(&self) -> Result<File> {
         let home = File::open(&self.home).and_then(|home| home.lock_shared().map(|()| home));
@@ -96,7 +103,7 @@ impl Node {
         }
         record.grants = grants;
         let cgroup = |hierarchy| Cgroup { hierarchy, id: record.id };
-        record.cgroup = self.cgroups().map(cgroup).map_err(|why| why.to_string());
+        record.cgroup = self.usable_cgroups().map(cgroup);
         record.vmm_version = ramet_protocol::ipc::VERSION;
         Ok(())
     }

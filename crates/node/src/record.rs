@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use ramet_cgroup::Cgroup;
+use ramet_cgroup::{Cgroup, VmSize};
 use ramet_core::{Id, Name};
 use ramet_hypervisor::Platform;
 use ramet_net::Port;
@@ -98,6 +98,10 @@ impl Record {
     /// Whether it has a disk that must be found again after a power cut.
     pub fn has_lasting_disk(&self) -> bool {
         !self.spec.is_bare() && self.lifetime == Lifetime::Lasting
+    }
+
+    pub fn size(&self) -> VmSize {
+        VmSize { vcpus: self.spec.vcpus, memory_bytes: self.spec.layout.bytes() }
     }
 
     /// The layer files that the VM needs links to.

@@ -23,14 +23,16 @@ use crate::vmm::VmmProcess;
 const LINK_BUFFER: usize = 1 << 20;
 
 pub trait Runtime: std::fmt::Debug + Send + Sync {
-    /// Starts a VMM inside a cgroup, with `log` as its stderr. Returns its lifeline.
-    fn start_vmm(&self, cgroup: Entry, log: File) -> Result<UnixStream>;
+    /// Starts a VMM inside a cgroup, with `log` as its stderr.
+    fn start_vmm(&self, cgroup: Entry, log: File) -> Result<VmmStart>;
 
-    /// Starts a helper of `vm`, and returns the ports that it bound. `connect` joins it to the VM.
+    /// Starts a helper of `vm`, inside `cgroup` if it can, and returns the ports that it bound.
+    /// `connect` joins it to the VM.
     fn start_helper(
         &self,
         vm: &Name,
         plan: HelperPlan,
+        cgroup: Option<File>,
         connect: &dyn Fn() -> Result<HelperLinks>,
     ) -> Result<Vec<Port>>;
 
@@ -44,6 +46,13 @@ pub trait Runtime: std::fmt::Debug + Send + Sync {
     fn query_kvm(&self) -> Result<KvmFacts> {
         KvmFacts::query()
     }
+}
+
+pub enum VmmStart {
+    /// With its lifeline.
+    Started(UnixStream),
+    /// This process may not start another in that cgroup, for this reason.
+    CgroupOutOfReach(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

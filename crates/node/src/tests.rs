@@ -25,19 +25,20 @@ use crate::*;
 struct CrashingRuntime;
 
 impl Runtime for CrashingRuntime {
-    fn start_vmm(&self, _: Entry, mut log: File) -> Result<UnixStream> {
+    fn start_vmm(&self, _: Entry, mut log: File) -> Result<VmmStart> {
         writeln!(log, "thread 'main' panicked at device.rs").unwrap();
         let (lifeline, mut vmm_end) = UnixStream::pair().unwrap();
         // It takes its orders, and ends without an answer.
         vmm_end.shutdown(std::net::Shutdown::Write).unwrap();
         std::thread::spawn(move || std::io::copy(&mut vmm_end, &mut std::io::sink()));
-        Ok(lifeline)
+        Ok(VmmStart::Started(lifeline))
     }
 
     fn start_helper(
         &self,
         _: &Name,
         _: HelperPlan,
+        _: Option<File>,
         _: &dyn Fn() -> Result<HelperLinks>,
     ) -> Result<Vec<Port>> {
         Err(Error::failed("no guest gets this far"))

@@ -56,6 +56,9 @@ fn start(binary: &Path, folder: &Path) -> Result<(), Error> {
         .arg(pinned)
         .arg(ROLE)
         .current_dir(folder)
+        // Under cron or sudo these are unset, or another user's.
+        .env("XDG_RUNTIME_DIR", format!("/run/user/{}", rustix::process::getuid().as_raw()))
+        .env_remove("DBUS_SESSION_BUS_ADDRESS")
         .output()
         .map_err(Error::Systemd)?;
     if !output.status.success() {

@@ -6,6 +6,7 @@ use std::marker::PhantomData;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 
 use linux_raw_sys::general::{CLONE_INTO_CGROUP, clone_args};
+use rustix::fs::{Mode, OFlags};
 use rustix::process::Pid;
 
 /// The exit code of a child that panicked, as for any Rust program.
@@ -29,12 +30,15 @@ impl SingleThreaded {
         cgroup: Option<BorrowedFd>,
         child: impl FnOnce(Self) -> io::Result<()>,
     ) -> io::Result<Pid> {
-        let pid = match cgroup {
-            // SAFETY: there is one thread, so the child finds no lock held.
-            None => unsafe { libc::fork() },
-            // SAFETY: as above.
-            Some(cgroup) => unsafe { fork_into(cgroup) },
-        };
+        // SAFETY: there is one thread, so the child finds no lock held.
+        let mut pid = cgroup.map(|cgroup| unsafe { fork_into(cgroup) });
+        // A container's seccomp profile hides `clone3`, so the child has to move itself.
+        if pid == Some(-1) && io::Error::last_os_error().kind() == io::ErrorKind::Unsupported {
+            pid = None;
+        }
+        let cgroup_to_enter = cgroup.filter(|_| pid.is_none());
+        // SAFETY: as above.
+        let pid = pid.unwrap_or_else(|| unsafe { libc::fork() });
         if pid != 0 {
             return Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error);
         }
@@ -44,7 +48,7 @@ impl SingleThreaded {
             print(panic);
             exit(PANICKED)
         }));
-        match child(Self(PhantomData)) {
+        match cgroup_to_enter.map_or(Ok(()), enter).and_then(|()| child(Self(PhantomData))) {
             Ok(()) => exit(0),
             Err(error) => {
                 tracing::error!("{error}");
@@ -119,6 +123,11 @@ unsafe fn fork_into(cgroup: BorrowedFd) -> i32 {
     let pid =
         unsafe { libc::syscall(libc::SYS_clone3, &raw const arguments, size_of::<clone_args>()) };
     pid.try_into().expect("a process id fits")
+}
+
+fn enter(cgroup: BorrowedFd) -> io::Result<()> {
+    let processes = rustix::fs::openat(cgroup, "cgroup.procs", OFlags::WRONLY, Mode::empty())?;
+    Ok(rustix::io::write(processes, b"0").map(drop)?)
 }
 
 fn exit(code: i32) -> ! {

@@ -1,8 +1,11 @@
-//! The log of a VMM or a helper, which is its stderr.
+//! Logging. A VMM's or a helper's log is its stderr.
 
 use std::io::{self, Write};
+use std::sync::LazyLock;
 
 use tracing::level_filters::LevelFilter;
+use tracing::subscriber::SetGlobalDefaultError;
+use tracing::{Event, Metadata, Subscriber, span};
 use tracing_subscriber::filter::{ParseError, Targets};
 use tracing_subscriber::layer::SubscriberExt;
 
@@ -17,12 +20,45 @@ pub fn parse_filter(filter: Option<&str>) -> Result<Targets, ParseError> {
     }
 }
 
+/// Sends this process's events that pass `filter` to the subscriber that `build` makes.
+pub fn start<S: Subscriber + Send + Sync>(
+    filter: Targets,
+    build: impl FnOnce() -> S + Send + 'static,
+) -> Result<(), SetGlobalDefaultError> {
+    tracing::subscriber::set_global_default(BuiltOnFirstEvent(LazyLock::new(build)).with(filter))
+}
+
 pub(crate) fn to_stderr(filter: Option<&str>) {
-    let lines = tracing_subscriber::fmt::layer().with_writer(|| BoundedStderr);
-    let subscriber = tracing_subscriber::registry().with(lines);
-    _ = tracing::subscriber::set_global_default(
-        subscriber.with(parse_filter(filter).unwrap_or_default()),
-    );
+    let build = || {
+        let lines = tracing_subscriber::fmt::layer().with_writer(|| BoundedStderr);
+        tracing_subscriber::registry().with(lines)
+    };
+    _ = start(parse_filter(filter).unwrap_or_default(), build);
+}
+
+/// A subscriber takes over a dozen pages to build, and most processes never log. Ramet has no spans.
+struct BuiltOnFirstEvent<S, F>(LazyLock<S, F>);
+
+impl<S: Subscriber, F: FnOnce() -> S + 'static> Subscriber for BuiltOnFirstEvent<S, F> {
+    fn event(&self, event: &Event) {
+        self.0.event(event);
+    }
+
+    fn enabled(&self, metadata: &Metadata) -> bool {
+        metadata.is_event()
+    }
+
+    fn new_span(&self, _: &span::Attributes) -> span::Id {
+        span::Id::from_u64(1)
+    }
+
+    fn record(&self, _: &span::Id, _: &span::Record) {}
+
+    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+
+    fn enter(&self, _: &span::Id) {}
+
+    fn exit(&self, _: &span::Id) {}
 }
 
 struct BoundedStderr;

@@ -41,23 +41,23 @@ impl BootFileStore {
         let mut put = || {
             std::fs::create_dir_all(&self.path)?;
             let folder = Folder::open(self.path.clone())?;
-            let mut file = folder.scratch()?;
-            if io::copy(&mut input.take(size), &mut file)? != size {
+            let mut draft = folder.draft()?;
+            if io::copy(&mut input.take(size), &mut draft.file)? != size {
                 return Err(io::Error::from(io::ErrorKind::UnexpectedEof));
             }
-            let mut hash = folder.scratch()?;
-            hash.write_all(hash_of(&file)?.as_bytes())?;
-            file.sync_all()?;
-            hash.sync_all()?;
+            let mut hash = folder.draft()?;
+            hash.file.write_all(hash_of(&draft.file)?.as_bytes())?;
+            draft.file.sync_all()?;
+            hash.file.sync_all()?;
 
-            folder.remove_file(&hash_file(name))?;
-            folder.adopt(&hash, &hash_file(name))?;
-            // A sound copy stays, since another command may be about to boot from it.
-            if self.open(name).is_err() {
-                folder.remove_file(name.as_str())?;
-                self.checked.insert_new(&file)?;
+            // Another command may be storing the same file, and about to boot from its copy.
+            folder.lock()?;
+            folder.publish(&hash, &hash_file(name))?;
+            if self.open(name).is_ok() {
+                return Ok(());
             }
-            folder.adopt(&file, name.as_str())
+            self.checked.insert_new(&draft.file)?;
+            folder.publish(&draft, name.as_str())
         };
         put().cannot("store the kernel")
     }

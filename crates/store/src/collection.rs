@@ -46,7 +46,7 @@ impl Edition {
 
 #[derive(Debug)]
 pub struct Collection {
-    path: PathBuf,
+    pub(crate) path: PathBuf,
     temporary: TemporaryFolders,
     /// What one entry is called.
     noun: &'static str,

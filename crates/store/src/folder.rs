@@ -2,11 +2,12 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use ramet_core::found;
+use ramet_files::TemporaryFile;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, RenameFlags};
 
 #[derive(Debug)]
@@ -108,13 +109,19 @@ impl Folder {
 
     /// A file with no name, on this folder's file system.
     pub fn scratch(&self) -> io::Result<File> {
-        self.open_file(".", OFlags::RDWR | OFlags::TMPFILE, Mode::RUSR)
+        tempfile::tempfile_in(self.short_path(""))
     }
 
-    /// Gives a file from [`Self::scratch`] a name, unless another has just taken it.
-    pub fn adopt(&self, file: &File, name: &str) -> io::Result<()> {
-        let path = format!("/proc/self/fd/{}", file.as_raw_fd());
-        tolerate_existing(rustix::fs::linkat(CWD, path, &self.dir, name, AtFlags::SYMLINK_FOLLOW))
+    /// A read-only file that is to be filled, and then given to [`Self::publish`].
+    pub fn draft(&self) -> io::Result<TemporaryFile> {
+        TemporaryFile::new_in(self.dir.as_fd(), Mode::RUSR)
+    }
+
+    /// Gives a draft a name, in place of any file that has it.
+    pub fn publish(&self, draft: &TemporaryFile, name: &str) -> io::Result<()> {
+        // With the name free, a file that has none gets it in one step.
+        self.remove_file(name)?;
+        draft.persist(self.dir.as_fd(), name.as_ref())
     }
 
     /// Reads at most `limit` bytes.

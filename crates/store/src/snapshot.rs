@@ -127,15 +127,15 @@ impl Snapshot {
         let ram = self.layers().chain(&self.manifest.pages.ram)?;
         let build = || -> ramet_snapshot::Result<()> {
             let pages = self.manifest.spec.layout.pages();
-            let mut writer = LayerWriter::new(self.folder.scratch()?, pages, Placement::InPlace);
+            let draft = self.folder.draft()?;
+            let mut writer = LayerWriter::new(draft.file.try_clone()?, pages, Placement::InPlace);
             writer.add_chain(&ram)?;
             let file = writer.finish()?;
             self.checked.insert_new(&file)?;
             if self.durability == Durability::Lasting {
                 file.sync_all()?;
             }
-            self.folder.remove_file(&name)?;
-            Ok(self.folder.adopt(&file, &name)?)
+            Ok(self.folder.publish(&draft, &name)?)
         };
         build().cannot("flatten the snapshot's memory")?;
         open()

@@ -54,6 +54,8 @@ impl TemporaryFolders {
         match moved {
             // A full disk must not stop a removal.
             Err(error) if is_out_of_room(&error) => Ok(path.into()),
+            // Nor may overlayfs, which cannot move a folder that came with a container's image.
+            Err(error) if error.kind() == io::ErrorKind::CrossesDevices => Ok(path.into()),
             other => other.map(|()| aside),
         }
     }

@@ -18,6 +18,8 @@ use crate::store::Store;
 
 /// A boot stores its kernel a moment before any record names it.
 const BOOT_FILE_GRACE: Duration = Duration::from_secs(3600);
+/// A file that has not been written for this long has lost its writer.
+const PARTIAL_FILE_GRACE: Duration = Duration::from_secs(3600);
 /// How the internal names of an image's disks and templates begin.
 pub const IMAGE_KIND_PREFIX: &str = "image-";
 
@@ -167,6 +169,26 @@ pub fn sweep_boot_files(store: &Store, needed: &[BootFiles], report: &mut Report
         if !is_needed && files.age(&name).is_some_and(|age| age > BOOT_FILE_GRACE) {
             let finding = format_args!("{}/{name}: nothing boots from it", files.path.display());
             report.repair(finding, || files.remove(&name));
+        }
+    }
+    Ok(())
+}
+
+/// Removes the drafts that killed commands left. They have names only on a file system that cannot
+/// make a file without one, such as overlayfs before Linux 6.10.
+pub fn sweep_partial_files(store: &Store, report: &mut Report) -> Result<()> {
+    let snapshots = store.snapshots.names()?.into_iter();
+    let snapshots = snapshots.map(|name| store.snapshots.path.join(name.as_str()));
+    for folder in snapshots.chain([store.boot_files.path.clone()]) {
+        let names = names_in(&folder).unwrap_or_default();
+        for name in names.iter().filter(|name| ramet_files::is_temporary_name(name.as_ref())) {
+            let path = folder.join(name);
+            let modified = path.metadata().and_then(|status| status.modified());
+            if modified.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > PARTIAL_FILE_GRACE)) {
+                let finding =
+                    format_args!("{}: left behind by a command that died", path.display());
+                report.repair(finding, || std::fs::remove_file(&path));
+            }
         }
     }
     Ok(())

@@ -4,6 +4,7 @@ mod boot;
 mod common;
 mod copy;
 mod demo;
+mod doctor;
 mod host;
 mod image;
 mod kernel;
@@ -28,8 +29,8 @@ use crate::session::Session;
 pub enum Command {
     /// Boot, warm, snapshot, clone 16 ways, prove isolation and show timings
     Demo,
-    /// Say what this host can do, and the fix for what it cannot
-    Doctor(survey::Format),
+    /// Say what this host can do and the fix for what it cannot, and start a guest to prove it
+    Doctor(doctor::Doctor),
     /// Run a command in a throwaway clone of an image or a snapshot
     Run(Box<run::Run>),
     /// Boot a VM from an image, or a bare one from a kernel
@@ -181,7 +182,7 @@ impl Command {
                     Ok(())
                 });
             }
-            Self::Doctor(format) => survey::doctor(ramet, format),
+            Self::Doctor(doctor) => doctor.run(ramet),
             Self::Kernel(command) => command.run(ramet),
             Self::Cp(cp) => cp.run(ramet),
             Self::Boot(boot) => boot.run(ramet),

@@ -1,10 +1,9 @@
 //! Lists, as tables or as JSON.
 
 use anyhow::Result;
-use ramet_manager::{Check, Ramet, SnapshotInfo, State, VmInfo};
+use ramet_manager::{Ramet, SnapshotInfo, State, VmInfo};
 
 use crate::output::{self, micros, size};
-use crate::wording;
 
 #[derive(Clone, Copy, clap::Args)]
 pub struct Format {
@@ -65,16 +64,5 @@ pub fn snapshots(ramet: &Ramet, format: Format) -> Result<()> {
         let memory = size(snapshot.memory_bytes);
         let stored = size(snapshot.stored_bytes);
         format!("{name}\t{parent}\t{cpus}\t{memory}\t{stored}\t{created}\t")
-    })
-}
-
-pub fn doctor(ramet: &Ramet, format: Format) -> Result<()> {
-    let header = format!("ON THE {} HOST\tOK\tDETAIL", ramet.config().host).to_uppercase();
-    let mut checks = ramet.doctor()?;
-    for check in &mut checks {
-        check.detail = wording::with_advice(check.detail.clone(), check.advice.take().as_ref());
-    }
-    format.print(&checks, &header, |Check { name, ok, detail, .. }| {
-        format!("{name}\t{}\t{detail}", if *ok { "yes" } else { "NO" })
     })
 }

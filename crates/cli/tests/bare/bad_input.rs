@@ -84,3 +84,17 @@ fn settings_are_read_as_people_write_them_or_refused_by_name() {
     std::fs::remove_file(config).unwrap();
     refusal(home.command("ls").env("RAMET_CPU_FENCE", "all"), "RAMET_CPU_FENCE");
 }
+
+#[test]
+fn a_users_own_kernel_needs_no_stock_kernel() {
+    let home = Home::native();
+    let [root, cache] = ["root", "empty-cache"].map(|name| home.path.join(name));
+    std::fs::create_dir_all(root.join("etc")).unwrap();
+    // The boot gets as far as loading it.
+    let kernel = home.path.join("kernel");
+    std::fs::write(&kernel, b"\x7fELF").unwrap();
+    let mut boot = home.command("boot vm --kernel");
+    boot.args([&kernel, &root]).env("RAMET_CACHE", &cache);
+    refusal(&mut boot, "cannot boot");
+    assert!(!cache.exists());
+}

@@ -60,3 +60,9 @@ fn huge_pages_fall_back_to_copy_and_restore_on_demand() {
         "{said}"
     );
 }
+
+#[test]
+fn a_capture_does_not_push_a_full_vm_past_its_memory_limit() {
+    let said = inside(include_str!("scripts/capture_room.sh"));
+    assert_eq!(said, "796917760\nsaved\n796917760\nrunning");
+}

@@ -77,3 +77,18 @@ fn a_short_sleep_on_every_vcpu_survives_generations_of_forks() {
         "rm /dev/shm/?; until [ -e /dev/shm/1 -a -e /dev/shm/2 ]; do usleep 50000; done; echo both";
     assert_eq!(vm.home.sh(&format!("exec --timeout 60 {vm}"), waited), "both");
 }
+
+#[test]
+fn the_baseline_cpu_stays_through_snapshots_and_cold_boots() {
+    let home = Home::linux();
+    let sizes = "grep 'address sizes' /proc/cpuinfo";
+    let base = home.start_one("boot baseline builtin --memory 128M --cpu-model baseline");
+    let snapshot = base.save();
+    let clone = home.start_one(&format!("clone {snapshot}"));
+    home.ok(&format!("stop {clone}"));
+    home.ok(&format!("start {clone}"));
+    assert_eq!(clone.inspect()["cpu_model"], "baseline");
+    assert!(clone.sh(sizes).ends_with("39 bits physical, 48 bits virtual"));
+    home.refuses(&format!("run {snapshot} --cpu-model host -- true"), "leave out --cpu-model");
+    home.refuses("boot other builtin --cpu-model skylake", "is not host or baseline");
+}

@@ -4,6 +4,7 @@ mod commands;
 #[path = "../common/mod.rs"]
 mod common;
 mod copies;
+mod doctor;
 mod emulated_host;
 mod examples;
 mod helpers;
@@ -11,6 +12,7 @@ mod host_disk;
 mod hostile;
 mod identity;
 mod images;
+mod kernels;
 mod network;
 mod power_cut;
 mod registry;

@@ -6,6 +6,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 use ureq::Agent;
 
+use super::client::MAX_REDIRECTS;
 use crate::credentials::Credentials;
 use crate::error::{Error, Result};
 use crate::oci;
@@ -57,10 +58,13 @@ pub(crate) fn answer(
             ]);
             agent.post(realm).send_form(fields)
         }
-        (_, Some(basic)) => {
-            agent.get(realm).query_pairs(fields).header("Authorization", basic).call()
+        (_, basic) => {
+            let mut request = agent.get(realm).config().max_redirects(MAX_REDIRECTS).build();
+            if let Some(basic) = basic {
+                request = request.header("Authorization", basic);
+            }
+            request.query_pairs(fields).call()
         }
-        (_, None) => agent.get(realm).query_pairs(fields).call(),
     };
     let response = response.map_err(|error| Error::Unreachable {
         registry: reference.registry.clone(),

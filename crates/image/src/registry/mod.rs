@@ -3,6 +3,7 @@
 mod auth;
 mod client;
 mod download;
+mod resolver;
 
 use std::io::{self, Read};
 use std::time::Duration;
@@ -32,6 +33,13 @@ impl Registry {
         login: impl Fn(&str) -> Result<Option<Credentials>> + Send + Sync + 'static,
     ) -> Self {
         Self { client: Client::new(reference, Box::new(login)) }
+    }
+
+    /// Logs in with the right to push from the first request on. Some registries refuse even to say
+    /// that a new repository lacks a blob, to a token that may only pull.
+    pub fn for_pushing(mut self) -> Self {
+        self.client.is_pushing = true;
+        self
     }
 
     /// The document that the reference names, which may be an index, and its digest.
@@ -101,18 +109,16 @@ impl Registry {
     /// Returns the URL to send the blob to.
     fn start_upload(&self, digest: &Digest) -> Result<String> {
         let client = &self.client;
-        let response = client.call_once(
-            &Method::POST,
-            &client.url("blobs/uploads/"),
-            &mut |agent, request| agent.run(request.body(&[][..])?),
-        )?;
-        let Some(location) = client::header(&response, "Location") else {
+        let url = client.url("blobs/uploads/");
+        let response = client.call_once(&Method::POST, &url, &mut |agent, request| {
+            agent.run(request.body(&[][..])?)
+        })?;
+        let Some(location) = client::location(&response, &url) else {
             let registry = &client.reference.registry;
             return Err(Error::Invalid(format!("{registry} gave no place to upload to")));
         };
-        let base = if location.starts_with('/') { client.base_url.as_str() } else { "" };
         let separator = if location.contains('?') { '&' } else { '?' };
-        Ok(format!("{base}{location}{separator}digest={digest}"))
+        Ok(format!("{location}{separator}digest={digest}"))
     }
 
     /// Publishes `manifest` under the reference, once its blobs are there.

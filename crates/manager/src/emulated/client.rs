@@ -82,7 +82,7 @@ impl EmulatedHost {
 
     fn start_helper(&self, vm: &Name, plan: HelperPlan) -> Result<Vec<Port>> {
         let kind = plan.kind();
-        self.runtime.start_helper(vm, plan, &|| {
+        self.runtime.start_helper(vm, plan, None, &|| {
             let stream = self.connector.open_stream(Call::ConnectHelper(vm.clone(), kind))?;
             let (tunnel, links) = OuterTunnel::new(stream, kind).cannot("make a tunnel")?;
             self.runtime.spawn("a tunnel", Job::Tunnel(tunnel), None)?;

@@ -11,7 +11,7 @@ use ramet_cgroup::Entry;
 use ramet_core::{Context, Name, Result};
 use ramet_emulator::Version;
 use ramet_net::Port;
-use ramet_node::{Cleanup, HelperLinks, HelperPlan, Host, Node, Operation, Runtime};
+use ramet_node::{Cleanup, HelperLinks, HelperPlan, Host, Node, Operation, Runtime, VmmStart};
 use ramet_protocol::wire;
 use ramet_spawn::{ForkedSpawner, SingleThreaded};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -122,7 +122,7 @@ struct ServiceRuntime {
 }
 
 impl Runtime for ServiceRuntime {
-    fn start_vmm(&self, cgroup: Entry, log: File) -> Result<UnixStream> {
+    fn start_vmm(&self, cgroup: Entry, log: File) -> Result<VmmStart> {
         self.inside.start_vmm(cgroup, log)
     }
 
@@ -131,6 +131,7 @@ impl Runtime for ServiceRuntime {
         &self,
         vm: &Name,
         plan: HelperPlan,
+        _cgroup: Option<File>,
         _connect: &dyn Fn() -> Result<HelperLinks>,
     ) -> Result<Vec<Port>> {
         ask_caller(&self.caller, &Reply::StartHelper(vm.clone(), plan))
