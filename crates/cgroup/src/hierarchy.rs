@@ -6,8 +6,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use ramet_core::Id;
-use rustix::fs::Access;
-use rustix::io::Errno;
+use rustix::fs::{Access, StatVfsMountFlags};
 use serde::{Deserialize, Serialize};
 
 use crate::cpu_set::CpuSet;
@@ -70,7 +69,8 @@ impl Hierarchy {
         };
         let own = membership.subtree(mount, "").and_then(|subtree| v2(&subtree));
         own.or_else(v1).or_else(user_service).ok_or_else(|| {
-            let is_read_only = rustix::fs::access(mount, Access::WRITE_OK) == Err(Errno::ROFS);
+            let is_read_only = rustix::fs::statvfs(mount)
+                .is_ok_and(|mount| mount.f_flag.contains(StatVfsMountFlags::RDONLY));
             let is_container = membership.has_pid_namespace || membership.sees_past_its_container();
             if is_read_only && is_container { Error::ReadOnlyInContainer } else { Error::NoCgroup }
         })

@@ -19,7 +19,7 @@ pub use credentials::{Credentials, docker_credentials};
 pub use digest::Digest;
 pub use error::{Error, Result};
 pub use image::{Image, Layer};
-pub use name_service::home_folder;
+pub use name_service::{home_folder, is_static_binary};
 pub use oci::{Config, Descriptor, MANIFEST_TYPE, Manifest};
 pub use progress::ProgressReader;
 pub use reference::{Reference, Source};

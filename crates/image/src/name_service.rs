@@ -2,8 +2,11 @@
 //!
 //! `nsswitch.conf` may name modules such as `myhostname` or `sss`. They are shared libraries, which a
 //! static program cannot load safely. Only `files` and `dns` are built into glibc.
+#![expect(unsafe_code, reason = "only glibc's own functions can do this")]
 
+use std::ffi::{c_char, c_int};
 use std::path::PathBuf;
+use std::sync::Once;
 
 /// The user's home folder: `$HOME`, or else the one in their account.
 pub fn home_folder() -> Option<PathBuf> {
@@ -13,21 +16,25 @@ pub fn home_folder() -> Option<PathBuf> {
     std::env::home_dir()
 }
 
+/// Whether this program was linked statically, and so has no dynamic loader.
+pub fn is_static_binary() -> bool {
+    // SAFETY: it reads a table that never changes.
+    unsafe { libc::getauxval(libc::AT_BASE) == 0 }
+}
+
 /// Call this before looking up a host or a user.
 pub(crate) fn use_built_in_modules() {
-    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
-    #[expect(unsafe_code, reason = "glibc has no other way to choose them")]
-    {
-        use std::ffi::{c_char, c_int};
-        unsafe extern "C" {
-            fn __nss_configure_lookup(database: *const c_char, modules: *const c_char) -> c_int;
-        }
-        static CONFIGURED: std::sync::Once = std::sync::Once::new();
-        CONFIGURED.call_once(|| {
-            for (database, modules) in [(c"hosts", c"files dns"), (c"passwd", c"files")] {
-                // SAFETY: both are C strings, and every lookup waits for this.
-                unsafe { __nss_configure_lookup(database.as_ptr(), modules.as_ptr()) };
-            }
-        });
+    unsafe extern "C" {
+        fn __nss_configure_lookup(database: *const c_char, modules: *const c_char) -> c_int;
     }
+    static CONFIGURED: Once = Once::new();
+    if !is_static_binary() {
+        return;
+    }
+    CONFIGURED.call_once(|| {
+        for (database, modules) in [(c"hosts", c"files dns"), (c"passwd", c"files")] {
+            // SAFETY: both are C strings, and every lookup waits for this.
+            unsafe { __nss_configure_lookup(database.as_ptr(), modules.as_ptr()) };
+        }
+    });
 }

@@ -21,7 +21,7 @@ pub fn gather(config: &Config) -> Vec<(&'static str, String)> {
     );
     vec![
         ("ramet", env!("CARGO_PKG_VERSION").into()),
-        ("static binary", cfg!(target_feature = "crt-static").to_string()),
+        ("static binary", ramet_image::is_static_binary().to_string()),
         ("settings", settings),
         ("system", field("/etc/os-release", "PRETTY_NAME", '=')),
         ("linux", text("/proc/sys/kernel/osrelease")),

@@ -18,7 +18,7 @@ After=multi-user.target
 Type=oneshot
 WorkingDirectory=/srv
 Environment=HOME=/root
-ExecStart=sh -c 'tar xf /dev/disk/by-id/virtio-input && sh -eux test.sh; echo "the script ended with $?"'
+ExecStart=sh -c 'tar xf /dev/disk/by-id/virtio-input && sh -euv test.sh; echo "the script ended with $?"'
 StandardOutput=tty
 TTYPath=/dev/ttyS0
 SuccessAction=poweroff
