@@ -1,6 +1,6 @@
 //! Joins this process's stdio, terminal and signals to a command or a console.
 
-use std::io::{self, IsTerminal, Read, Write};
+use std::io::{self, BufRead, BufReader, IsTerminal, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -111,13 +111,10 @@ impl Session {
     }
 
     /// Lasts until the guest stops. Ctrl-C still signals us, since nothing else would end it.
-    pub fn console(self, mut console: UnixStream) -> Result<u8> {
+    pub fn console(self, console: UnixStream) -> Result<u8> {
         self.take_terminal(LocalModes::ISIG)?;
         forward_stdin(console.try_clone()?);
-        let mut buffer = [0; 16 << 10];
-        while let Ok(count @ 1..) = console.read(&mut buffer) {
-            write_through(io::stdout(), &buffer[..count])?;
-        }
+        for_each_chunk(console, |chunk| write_through(io::stdout(), chunk))?;
         let Ending { stop, log, .. } = self.end();
         match stop {
             Some(Stop::Failed(why)) => Err(with_log(why, &log)),
@@ -159,12 +156,21 @@ fn with_log(failure: impl std::fmt::Display, log: &str) -> anyhow::Error {
 
 /// A guest that stops reading its input has not failed.
 fn forward_stdin(mut to: impl Write + Send + 'static) {
-    std::thread::spawn(move || {
-        let mut buffer = vec![0; 64 << 10];
-        while let Ok(count @ 1..) = io::stdin().read(&mut buffer)
-            && to.write_all(&buffer[..count]).is_ok()
-        {}
-    });
+    std::thread::spawn(move || for_each_chunk(io::stdin(), |chunk| to.write_all(chunk)));
+}
+
+/// Hands on what `from` has as soon as it has it, until it ends or fails.
+fn for_each_chunk(
+    from: impl Read,
+    mut take: impl FnMut(&[u8]) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut from = BufReader::with_capacity(64 << 10, from);
+    while let Ok(chunk @ [_, ..]) = from.fill_buf() {
+        take(chunk)?;
+        let length = chunk.len();
+        from.consume(length);
+    }
+    Ok(())
 }
 
 fn write_through(mut to: impl Write, bytes: &[u8]) -> io::Result<()> {

@@ -1,11 +1,12 @@
 //! The settings that a host is started with.
 
-use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use ramet_guest::GuestAssets;
 
+/// With more, both QEMU 7.2 and QEMU 10.0 lose a guest now and then under load.
+pub const DEFAULT_CPUS: u8 = 1;
 pub const DEFAULT_MEMORY: u64 = 4 << 30;
 const DEFAULT_IDLE_TIMEOUT: Duration = Duration::from_secs(300);
 
@@ -18,8 +19,7 @@ pub struct Config {
     pub assets: GuestAssets,
     /// Supervises the host from outside, and is `/bin/ramet` inside.
     pub ramet_binary: PathBuf,
-    /// The default depends on the QEMU at hand.
-    pub cpus: Option<NonZeroU32>,
+    pub cpus: u32,
     /// In bytes.
     pub memory: u64,
     /// How long the host outlives its last stream, if it runs no VM.
@@ -34,7 +34,7 @@ impl Config {
             folder,
             assets,
             ramet_binary,
-            cpus: None,
+            cpus: DEFAULT_CPUS.into(),
             memory: DEFAULT_MEMORY,
             idle_timeout: DEFAULT_IDLE_TIMEOUT,
             extra_files: Vec::new(),

@@ -15,7 +15,7 @@ use crate::handshake::Build;
 use crate::machine::Spec;
 use crate::plan::Plan;
 use crate::version::Version;
-use crate::{process, qemu, root};
+use crate::{process, root};
 
 const DISK_BYTES: u64 = 64 << 30;
 
@@ -40,7 +40,7 @@ pub fn launch(config: &Config, build: Build, log: File) -> Result<UnixStream> {
         options: "ramet.diskless maxcpus=1 norandmaps mitigations=off init_on_alloc=0".into(),
         disk: DISK.into(),
         console: CONSOLE.into(),
-        cpus: config.cpus.map_or_else(qemu::default_cpus, Into::into),
+        cpus: config.cpus,
         memory: config.memory,
     };
     let mut plan = Vec::new();

@@ -15,7 +15,6 @@ mod machine;
 mod monitor;
 mod plan;
 mod process;
-mod qemu;
 mod root;
 mod supervisor;
 mod timeouts;
@@ -24,7 +23,7 @@ mod version;
 
 pub use channel::{Channel, Run};
 pub use client::Emulator;
-pub use config::{Config, DEFAULT_MEMORY};
+pub use config::{Config, DEFAULT_CPUS, DEFAULT_MEMORY};
 pub use error::{Error, HostFailure, Result};
 pub use handshake::Status;
 pub use machine::{Machine, Spec};

@@ -10,11 +10,11 @@ use ramet_protocol::PORT_NAME;
 use serde::{Deserialize, Serialize};
 
 use crate::channel::Channel;
-use crate::qemu::QEMU;
 use crate::{monitor, process, tsc};
 
 /// QEMU emulates byte-wise string copies and five-level page walks slowly.
 const CPU: &str = "max,-erms,-la57";
+const QEMU: &str = "qemu-system-x86_64";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Spec {

@@ -4,7 +4,6 @@ mod common;
 
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
-use std::num::NonZeroU32;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
@@ -139,7 +138,7 @@ fn a_new_build_replaces_the_host_only_when_it_is_not_busy() {
 
 fn an_idle_host_with_two_cpus_ends_itself() {
     let host = Host::new(|config| {
-        config.cpus = NonZeroU32::new(2);
+        config.cpus = 2;
         config.idle_timeout = Duration::ZERO;
     });
     assert_eq!(host.sh("nproc"), "2\n");
@@ -175,7 +174,7 @@ fn a_caller_refuses_a_supervisor_of_another_version() {
 }
 
 fn a_host_that_cannot_start_says_why() {
-    let host = Host::new(|config| config.cpus = NonZeroU32::new(100_000));
+    let host = Host::new(|config| config.cpus = 100_000);
     let error = host.inetd(&["true"]).unwrap_err().to_string();
     assert!(error.contains("did not start") && error.contains("100000"), "{error}");
 }

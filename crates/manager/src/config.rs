@@ -63,7 +63,7 @@ pub struct Config {
     pub cgroup: Option<PathBuf>,
     /// Caps a restoring VMM from its start, and not only from just before its guest runs.
     pub arm_at_spawn: bool,
-    /// The CPUs of the emulated host. The default, 0, is as many as its QEMU is known to run soundly.
+    /// The CPUs of the emulated host.
     pub emulated_cpus: u8,
     /// The RAM of the emulated host, in MiB.
     pub emulated_memory_mib: u64,
@@ -92,7 +92,7 @@ impl Default for Config {
             cpu_fence: None,
             cgroup: None,
             arm_at_spawn: false,
-            emulated_cpus: 0,
+            emulated_cpus: ramet_emulator::DEFAULT_CPUS,
             emulated_memory_mib: ramet_emulator::DEFAULT_MEMORY >> 20,
             emulated_files: Vec::new(),
             offline: false,

@@ -166,7 +166,8 @@ impl SnapshotInfo {
 pub struct Ending {
     /// Why it had stopped before it was removed, if it had, and could say.
     pub stop: Option<Stop>,
-    /// The last lines in the logs of its VMM and its helpers. Normally there are none.
+    /// The last lines in the logs of its VMM and its helpers, and on its console if Linux panicked.
+    /// Normally there are none.
     pub log: String,
 }
 

@@ -148,7 +148,10 @@ pub fn discard(node: &Node, name: &Name, teardown: Teardown) -> Result<Ending> {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Ending::default()),
         other => other?,
     };
-    let ending = Ending { stop: vm.vmm().stop_reason(), log: vm.process_log_tail() };
+    let mut ending = Ending { stop: vm.vmm().stop_reason(), log: vm.process_log_tail() };
+    if matches!(ending.stop, Some(Stop::Reset)) && !vm.record.spec.is_bare() {
+        ending.log = format!("{}\n{}", vm.console_tail(), ending.log).trim().into();
+    }
     if teardown == Teardown::Wait {
         vm.remove()?;
         return Ok(ending);

@@ -44,5 +44,5 @@ fn snapshots_outlast_an_update_of_the_hosts_kernel_and_templates_outlast_anythin
         include_str!("scripts/before_update.sh"),
     );
     machine.run(Linux::V6_12, "", include_str!("scripts/after_update.sh"));
-    machine.run(Linux::V6_12, "clearcpuid=cx16,avx2", include_str!("scripts/lesser_cpu.sh"));
+    machine.run(Linux::V6_12, "clearcpuid=cx16,clwb", include_str!("scripts/lesser_cpu.sh"));
 }

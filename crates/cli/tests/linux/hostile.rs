@@ -64,3 +64,9 @@ fn a_guests_words_carry_no_escapes_into_an_error() {
     let said = String::from_utf8(said).unwrap();
     assert!(said.contains("[2Jb failed") && !said.contains('\x1b'), "{said:?}");
 }
+
+#[test]
+fn a_run_whose_kernel_panics_shows_the_panic() {
+    let mut run = Home::linux().command(&format!("run {} -- sh -c", crate::warm()));
+    crate::common::refusal(run.arg("echo c > /proc/sysrq-trigger"), "Kernel Offset");
+}

@@ -1,6 +1,5 @@
 //! Reaches the emulated host, and starts it if need be.
 
-use std::num::NonZeroU32;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
@@ -45,7 +44,7 @@ impl Connector {
             .cannot(format_args!("find {}", config.binary.display()))?;
         let mut settings = ramet_emulator::Config::new(folder, assets, binary);
         settings.extra_files.clone_from(&config.emulated_files);
-        settings.cpus = NonZeroU32::new(config.emulated_cpus.into());
+        settings.cpus = config.emulated_cpus.into();
         settings.memory = config.emulated_memory_mib.saturating_mul(1 << 20);
         let connected = Emulator::new(settings).connect(service);
         connected.map_err(|error| Error::from_source(ErrorKind::Failed, error))

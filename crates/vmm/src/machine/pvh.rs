@@ -122,9 +122,10 @@ fn load_elf(ram: &Ram, mut file: &File, room: Range<u64>) -> Result<(u32, u64)> 
             }
             // In pieces, since a copy of all of it would double the memory that a boot takes.
             file.seek(SeekFrom::Start(offset)).map_err(|_| cut_short())?;
+            // On the stack, it would cost faults in every caller that this is inlined into.
+            let mut buffer = vec![0; PIECE];
             for at in (0..size).step_by(PIECE) {
-                let piece =
-                    &mut [0; PIECE][..usize::try_from(size - at).unwrap_or(PIECE).min(PIECE)];
+                let piece = &mut buffer[..usize::try_from(size - at).unwrap_or(PIECE).min(PIECE)];
                 file.read_exact(piece).map_err(|_| cut_short())?;
                 write(ram, start + at, piece);
             }

@@ -11,4 +11,4 @@ for pause in 0 20; do
     [ "$guest" -ge $((before - 2)) ] && [ "$guest" -le $(($(date +%s) + 1)) ] || exit 1
 done
 ramet rm -f base
-says avx2 ramet run builtin -- grep -o avx2 /proc/cpuinfo
+says clwb ramet run builtin -- grep -o clwb /proc/cpuinfo

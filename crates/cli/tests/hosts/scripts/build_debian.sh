@@ -14,15 +14,15 @@ cp old/boot/* root/boot
 cat >root/etc/systemd/system/test.service <<'END'
 [Unit]
 After=multi-user.target
+SuccessAction=poweroff
+FailureAction=poweroff
 [Service]
 Type=oneshot
 WorkingDirectory=/srv
 Environment=HOME=/root
-ExecStart=sh -c 'tar xf /dev/disk/by-id/virtio-input && sh -euv test.sh; echo "the script ended with $?"'
+ExecStart=sh -c '{ tar xf /dev/disk/by-id/virtio-input && sh -euv test.sh; echo "the script ended with $?"; } 2>&1 | sed /^the.script.ended/q'
 StandardOutput=tty
 TTYPath=/dev/ttyS0
-SuccessAction=poweroff
-FailureAction=poweroff
 [Install]
 WantedBy=graphical.target
 END
