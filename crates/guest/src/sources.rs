@@ -10,6 +10,7 @@ use crate::error::{Error, Result, cannot, read};
 use crate::kernel::unpack_kernel;
 use crate::modules::{self, ModuleTree};
 use crate::package::{self, Package};
+use crate::release::Release;
 use crate::{busybox, compression, program};
 
 const MODULE_FOLDERS: [&str; 2] = ["usr/lib/modules", "lib/modules"];
@@ -76,7 +77,7 @@ fn packaged_kernel(packages: &[Package]) -> Result<Files> {
     let image = unpack_kernel(image.clone())?;
 
     // Only this very kernel's modules would load.
-    let release = crate::Release::of(&image).ok_or(Error::NoImage)?;
+    let release = Release::of(&image).ok_or(Error::NoImage)?;
     let folders = MODULE_FOLDERS.map(|folder| Path::new(folder).join(&release.0));
     let is_module = |path: &PathBuf| folders.iter().any(|folder| path.starts_with(folder));
     let paths = all().map(|(path, _)| path.clone()).filter(is_module).collect();

@@ -68,5 +68,8 @@ fn a_guests_words_carry_no_escapes_into_an_error() {
 #[test]
 fn a_run_whose_kernel_panics_shows_the_panic() {
     let mut run = Home::linux().command(&format!("run {} -- sh -c", crate::warm()));
-    crate::common::refusal(run.arg("echo c > /proc/sysrq-trigger"), "Kernel Offset");
+    crate::common::refusal(
+        run.arg("echo c > /proc/sysrq-trigger"),
+        "Kernel panic - not syncing: sysrq",
+    );
 }

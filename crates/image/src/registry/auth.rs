@@ -6,11 +6,12 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 use ureq::Agent;
 
-use super::client::MAX_REDIRECTS;
 use crate::credentials::Credentials;
 use crate::error::{Error, Result};
 use crate::oci;
 use crate::reference::Reference;
+
+pub const MAX_REDIRECTS: u32 = 10;
 
 #[derive(Deserialize)]
 struct TokenResponse {

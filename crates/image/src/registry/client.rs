@@ -9,7 +9,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::unversioned::transport::DefaultConnector;
 use ureq::{Agent, Body};
 
-use super::auth;
+use super::auth::{self, MAX_REDIRECTS};
 use super::resolver::LocalhostResolver;
 use crate::credentials::Credentials;
 use crate::error::{Error, Result};
@@ -19,7 +19,6 @@ pub const RETRIES: u32 = 4;
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(200);
 /// If a registry asks for a longer wait, the user is told so instead.
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(60);
-pub const MAX_REDIRECTS: u32 = 10;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// For each read and each write.
 const IO_TIMEOUT: Duration = Duration::from_secs(60);
