@@ -20,13 +20,13 @@ start --device /dev/kvm --cap-drop ALL --security-opt no-new-privileges \
     --user 1234 --group-add "$(stat -c %g /dev/kvm)"
 says 'VMs run uncapped: this container' inside run builtin -- echo hello
 says 'guest +yes' inside doctor --report
-echo "$said" | grep -E 'home file system +0x794c7630'
+also_said 'home file system +0x794c7630'
 says 'None sees another' inside demo
 refuses 'cannot apply the CPU limits' inside run builtin --cpu-quota-us 50000 -- true
 
 start --privileged --volume store:/var/lib/ramet
 says 'guest +yes' inside doctor
-echo "$said" | grep -E 'cpu limits +yes'
+also_said 'cpu limits +yes'
 check_cpu_limit inside
 check_subtree
 

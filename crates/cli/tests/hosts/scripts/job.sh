@@ -6,7 +6,7 @@ says 'VMs run uncapped.*enable-linger' job ramet run builtin -- echo hello
 quietly job ramet run builtin -- true
 refuses 'cannot apply the CPU limits' job ramet run builtin --cpu-quota-us 50000 -- true
 says 'guest +yes' job ramet doctor
-echo "$said" | grep -E 'cpu limits +NO'
+also_said 'cpu limits +NO'
 says 'VMs may end when job.service stops.*enable-linger' job ramet boot doomed builtin --memory 128M
 says '"state": "stopped"' job ramet inspect doomed
 

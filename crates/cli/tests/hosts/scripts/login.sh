@@ -6,8 +6,8 @@ login() { ssh -o StrictHostKeyChecking=no -o LogLevel=error tester@localhost "$@
 ssh -n -o StrictHostKeyChecking=no tester@localhost sleep infinity &
 session=$!
 says 'guest +yes' login ramet doctor
-echo "$said" | grep -E 'cpu limits +yes +under .*/user@1000.service/'
-echo "$said" | grep -E 'logout +NO .*loginctl enable-linger'
+also_said 'cpu limits +yes +under .*/user@1000.service/'
+also_said 'logout +NO .*loginctl enable-linger'
 says shipped login ramet kernel ls
 says 'None sees another' login ramet demo
 check_cpu_limit login ramet

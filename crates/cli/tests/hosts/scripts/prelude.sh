@@ -10,6 +10,11 @@ says() {
     echo "$said" | grep -qE "$pattern"
 }
 
+# Checks that the last command also printed what matches the pattern $1.
+also_said() {
+    echo "$said" | grep -qE "$1"
+}
+
 # Runs a command that Ramet must refuse, with a message that matches the pattern $1.
 refuses() {
     pattern=$1
@@ -21,7 +26,9 @@ refuses() {
 
 # Runs a command that must succeed, and print nothing on stderr.
 quietly() {
-    said=$("$@" 2>&1 >/dev/null) && [ -z "$said" ] || { echo "$said" && return 1; }
+    said=$("$@" 2>&1 >/dev/null) || { echo "$said" && return 1; }
+    echo "$said"
+    [ -z "$said" ]
 }
 
 # Checks that a quota holds a busy guest back. The arguments are the words that run `ramet`.
