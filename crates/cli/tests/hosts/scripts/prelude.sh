@@ -1,6 +1,9 @@
 # shellcheck shell=sh
 # What every script that runs in the machine can use.
 
+# udev loads KVM in the background, and the boot does not wait for it.
+udevadm settle
+
 # Runs a command that must succeed, and print what matches the pattern $1.
 says() {
     pattern=$1
