@@ -9,7 +9,7 @@ jobs:
       image: rust:1.95-bookworm
       # KVM, userfaultfd and the host's cgroups.
       options: --privileged --cgroupns=host --init
-    timeout-minutes: 30
+    timeout-minutes: 40
     steps:
       - uses: actions/checkout@v4
       - run: git config --global --add safe.directory "$PWD"

@@ -29,7 +29,7 @@ fn every_command_in_the_manual_parses() {
         for line in code.map(|line| line.trim_start_matches("$ ")) {
             if line.starts_with("ramet ") {
                 let words = shlex::Shlex::new(line).take_while(|word| word != "|");
-                let refusal = crate::Cli::try_parse_from(words).err();
+                let refusal = crate::linux::Cli::try_parse_from(words).err();
                 assert!(refusal.is_none(), "{}: {line}: {refusal:?}", page.display());
                 count += 1;
             }

@@ -30,7 +30,10 @@ impl fmt::Display for Id {
 /// From the kernel's generator.
 pub fn random_bytes<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
-    let flags = rustix::rand::GetRandomFlags::empty();
-    rustix::rand::getrandom(&mut bytes[..], flags).expect("a small request always succeeds");
+    #[cfg(target_os = "linux")]
+    let filled = rustix::rand::getrandom(&mut bytes[..], rustix::rand::GetRandomFlags::empty());
+    #[cfg(windows)]
+    let filled = getrandom::fill(&mut bytes);
+    filled.expect("a small request always succeeds");
     bytes
 }

@@ -11,6 +11,14 @@ pub enum Error {
          install linux-generic-hwe-22.04 and reboot)"
     )]
     TooOld,
+    #[error(
+        "the Windows Hypervisor Platform is not running; in PowerShell as administrator, run \
+         `Enable-WindowsOptionalFeature -Online -FeatureName HypervisorPlatform` and restart. If it \
+         is on already, turn on virtualization in the firmware, or nested virtualization for a VM"
+    )]
+    WhpOff,
+    #[error("this version of Windows is too old; Ramet needs Windows 11 or Windows Server 2022")]
+    WindowsTooOld,
     #[error("the saved CPU state cannot be restored: {0}")]
     State(String),
     #[error(
@@ -24,6 +32,9 @@ pub enum Error {
     Registration(String),
     #[error("the guest wrote to read-only memory at {0:#x}")]
     ReadOnly(u64),
+    /// The text of the error that ended the VM earlier, or on another vCPU.
+    #[error("{0}")]
+    Ended(String),
 }
 
 impl From<ramet_snapshot::Error> for Error {

@@ -30,6 +30,7 @@ pub type WithVcpus<V> = (V, Vec<<V as Vm>::Vcpu>);
 pub trait Vm: Send + Sync + 'static {
     type Vcpu: Vcpu;
 
+    /// A message that no APIC takes is the guest's own mistake, and no error.
     fn interrupt(&self, message: Msi) -> Result<()>;
 
     /// Adds all CPU, APIC and clock state to `to`.

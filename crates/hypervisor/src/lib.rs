@@ -6,6 +6,7 @@ mod interface;
 #[cfg(target_os = "linux")]
 pub mod kvm;
 mod platform;
+mod tsc;
 pub mod whp;
 
 pub use cpu_model::CpuModel;

@@ -49,7 +49,7 @@ pub struct Attributes {
     pub shared: bool,
     pub hugepages: bool,
     pub mergeable: bool,
-    /// ProgressReader against the host's commit limit from the start.
+    /// Counted against the host's commit limit from the start.
     pub reserve: bool,
 }
 

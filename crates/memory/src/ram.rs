@@ -61,6 +61,15 @@ impl Ram {
         self.mapping.address(&span.pages)
     }
 
+    /// The pages at which the host's memory passes from one allocation or file view to another, in
+    /// order. Windows does not promise that one call can span them. Linux has no such limit.
+    pub fn host_boundaries(&self) -> Vec<u64> {
+        #[cfg(windows)]
+        return self.mapping.boundaries();
+        #[cfg(not(windows))]
+        Vec::new()
+    }
+
     /// A copy of a page, which the guest may be changing meanwhile.
     #[cfg(target_os = "linux")]
     pub(crate) fn page(&self, page: u64) -> [u8; ramet_snapshot::PAGE_SIZE] {

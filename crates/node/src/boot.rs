@@ -30,7 +30,7 @@ pub fn boot(node: &Node, new: NewVm, lifetime: Lifetime) -> Result<Launched<'_>>
     }
     let vm = LockedVm::create(node, &name, record)?;
     if let Some((folder, layers)) = disk {
-        layers.link(&folder, &vm.folder)?;
+        vm.folder.link_layers(&folder, layers.file_names())?;
     }
     launch(vm, start, watch)
 }

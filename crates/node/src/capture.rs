@@ -14,7 +14,7 @@ use ramet_protocol::ipc::Fd;
 use ramet_protocol::service::{Event, Exec, Exit, Service};
 use ramet_protocol::{FLUSH_VERSION, wire};
 use ramet_snapshot::PAGE;
-use ramet_store::{IfTaken, Layers, MANIFEST, Manifest, Pages, Snapshot, Staging};
+use ramet_store::{IfTaken, LayerFiles, Layers, MANIFEST, Manifest, Pages, Snapshot, Staging};
 use ramet_vmm::api::{self, FLUSH_TIMEOUT, Request};
 use ramet_vmm::stopwatch::micros;
 
@@ -114,7 +114,7 @@ pub fn capture(vm: &LockedVm, copy_budget: u64, afterwards: Afterwards) -> Resul
         Some((parent, pages)) => (Some(parent), pages),
         None => (None, Pages { ram: Layers::default(), disk: record.disk.clone() }),
     };
-    pages.link(&vm.folder, &staging.folder)?;
+    staging.folder.link_layers(&vm.folder, pages.file_names())?;
 
     let id = Id::random();
     let scratch = Scratch::new(vm, &staging)?;
@@ -184,7 +184,7 @@ impl Drop for Scratch<'_> {
 /// From now on the VM's snapshots are differences from this capture of it.
 pub fn adopt_as_parent(vm: &mut LockedVm, captured: &Snapshot) -> Result<()> {
     let Manifest { id, parent, pages, .. } = &captured.manifest;
-    pages.link(&captured.folder, &vm.folder)?;
+    vm.folder.link_layers(&captured.folder, pages.file_names())?;
     // Clones will boot from these layers after a power cut.
     captured.folder.sync_files(pages.disk.file_names()).cannot("sync the disk's layers")?;
     vm.record.parent = Some((Ancestor { id: *id, name: parent.clone() }, pages.clone()));

@@ -108,7 +108,7 @@ impl RestorePlan {
 
     /// Gives a VM's folder its own links to the layers, so that they outlast the snapshot.
     pub fn link_layers_into(&self, folder: &Folder) -> Result<()> {
-        Ok(self.snapshot.manifest.pages.link(&self.snapshot.folder, folder)?)
+        Ok(folder.link_layers(&self.snapshot.folder, self.snapshot.manifest.pages.file_names())?)
     }
 }
 

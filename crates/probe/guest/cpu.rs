@@ -6,7 +6,7 @@ use core::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use crate::ring0::{self, MAX_CPUS};
 use crate::shared::command::{Command, Pages};
 use crate::shared::pattern::mix;
-use crate::{page, team};
+use crate::{apic, page, team};
 
 pub static TICKS: [AtomicU64; MAX_CPUS] = [const { AtomicU64::new(0) }; MAX_CPUS];
 pub static TSC_REVERSALS: AtomicU64 = AtomicU64::new(0);
@@ -76,7 +76,7 @@ impl Cpu {
 
     fn sleep(&mut self, cycles: u64) {
         let seen_elsewhere = LATEST_TSC.load(SeqCst);
-        let now = ring0::arm_timer(cycles);
+        let now = apic::arm_timer(cycles);
         TSC_REVERSALS.fetch_add((now < self.last_tsc).into(), SeqCst);
         TSC_SKEW.fetch_max(seen_elsewhere.saturating_sub(now), SeqCst);
         LATEST_TSC.store(now, SeqCst);

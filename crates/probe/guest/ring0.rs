@@ -62,7 +62,8 @@ unsafe extern "C" {
     fn service_write();
     fn service_store();
     fn service_load();
-    fn service_arm();
+    fn service_tsc();
+    fn service_deadline();
     fn service_invalidate();
     fn service_off();
     static trampoline: u8;
@@ -147,10 +148,15 @@ pub fn load(address: u32) -> u64 {
     unsafe { call(service_load, address.into(), 0, 0) }
 }
 
-/// Makes the timer expire `cycles` from now, and returns the TSC.
-pub fn arm_timer(cycles: u64) -> u64 {
+pub fn read_tsc() -> u64 {
     // SAFETY: the service touches no memory.
-    unsafe { call(service_arm, cycles, 0, 0) }
+    unsafe { call(service_tsc, 0, 0, 0) }
+}
+
+/// Makes the TSC-deadline timer expire when the TSC reaches this value.
+pub fn set_deadline(tsc: u64) {
+    // SAFETY: the service touches no memory.
+    unsafe { call(service_deadline, tsc, 0, 0) };
 }
 
 /// Drops this CPU's cached translation of an address.

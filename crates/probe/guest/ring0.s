@@ -90,7 +90,7 @@ protection_fault:
     jmp *%r11
 
 .global service_wait, service_read, service_write, service_store, service_load
-.global service_arm, service_invalidate, service_off
+.global service_tsc, service_deadline, service_invalidate, service_off
 service_wait:
     cmpb $0, FRAME + {WOKEN}(%rsp)
     jne 2f
@@ -133,18 +133,20 @@ service_load:
     mov (%rdi), %eax
     iretq
 
-# Sets the TSC deadline rdi cycles ahead, and returns the TSC.
-service_arm:
+service_tsc:
     lfence
     rdtsc
     shl $32, %rdx
-    lea (%rax,%rdx), %rsi
-    lea (%rsi,%rdi), %rax
-    mov %rax, %rdx
+    or %rdx, %rax
+    iretq
+
+# Sets the TSC deadline to rdi.
+service_deadline:
+    mov %edi, %eax
+    mov %rdi, %rdx
     shr $32, %rdx
     mov $0x6e0, %ecx
     wrmsr
-    mov %rsi, %rax
     iretq
 
 service_invalidate:

@@ -21,8 +21,9 @@ pub fn run(board: Board) -> ! {
     print("probe ready", []);
     loop {
         while let Some(line) = console.poll() {
-            if let Err(reason) = Command::parse(line).and_then(|command| shell.answer(command)) {
-                print_error(reason, []);
+            match Command::parse(line) {
+                Ok(command) => shell.answer(command),
+                Err(reason) => print_error(reason, []),
             }
         }
         if let Some(number) = &mut shell.count {
@@ -36,13 +37,11 @@ pub fn run(board: Board) -> ! {
 }
 
 impl Shell {
-    fn answer(&mut self, command: Command) -> Result<(), &'static str> {
+    fn answer(&mut self, command: Command) {
         match command {
             Command::Ping => ok([]),
             Command::Info => ok([self.board.cpus as u64, self.board.pages]),
-            Command::Timers(_) if !apic::has_deadline_timer() => {
-                return Err("no TSC-deadline timer");
-            }
+            Command::Deadline => ok([apic::has_deadline_timer().into()]),
             Command::Fill(..) | Command::Timers(_) | Command::Scribble(_) | Command::Burn => {
                 team::run(&mut self.cpu, command);
                 ok([]);
@@ -85,7 +84,6 @@ impl Shell {
             }
             Command::Off => ring0::power_off(),
         }
-        Ok(())
     }
 }
 

@@ -41,6 +41,8 @@ pub enum Command {
     Window,
     /// `timers CYCLES`
     Timers(u64),
+    /// `deadline`
+    Deadline,
     /// `ticks`
     Ticks,
     /// `scribble FIRST COUNT`
@@ -89,6 +91,7 @@ impl Command {
             (b"map", &[page]) => Self::Map(pages(page, 1)?.first),
             (b"window", []) => Self::Window,
             (b"timers", &[cycles]) => Self::Timers(cycles),
+            (b"deadline", []) => Self::Deadline,
             (b"ticks", []) => Self::Ticks,
             (b"scribble", &[first, count]) => Self::Scribble(pages(first, count)?),
             (b"burn", []) => Self::Burn,
@@ -134,6 +137,7 @@ impl fmt::Display for Command {
             Self::Map(page) => write!(f, "map {page}"),
             Self::Window => f.write_str("window"),
             Self::Timers(cycles) => write!(f, "timers {cycles}"),
+            Self::Deadline => f.write_str("deadline"),
             Self::Ticks => f.write_str("ticks"),
             Self::Scribble(Pages { first, count }) => write!(f, "scribble {first} {count}"),
             Self::Burn => f.write_str("burn"),

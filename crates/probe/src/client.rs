@@ -142,9 +142,14 @@ impl<S: Read + Write> Probe<S> {
         self.ask(Command::Window).map(|[seed]| seed)
     }
 
-    /// Makes every vCPU sleep for `cycles` of its TSC, over and over.
+    /// Makes every vCPU sleep for `cycles` of its timer, over and over.
     pub fn timers(&mut self, cycles: u64) -> Result<()> {
         self.order(Command::Timers(cycles))
+    }
+
+    /// Whether its timers are TSC deadlines. Otherwise they are the APIC's one-shot timer.
+    pub fn has_deadline_timer(&mut self) -> Result<bool> {
+        self.ask(Command::Deadline).map(|[answer]| answer != 0)
     }
 
     /// How many sleeps each vCPU has finished. A lost timer interrupt stops its count for good.

@@ -6,11 +6,11 @@
 use std::fs::File;
 use std::ops::Range;
 
-use positioned_io::ReadAt;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use crate::error::{Error, Result, damaged};
+use crate::file::FileExt;
 use crate::pages::PAGE;
 
 pub const MAGIC: [u8; 8] = *b"RAMETLAY";
@@ -108,7 +108,7 @@ impl Index {
         let index_at = footer_at.checked_sub(count * size_of::<Run>() as u64);
         let index_at = index_at.ok_or_else(wrong_size)?;
         let mut runs = vec![Run::new_zeroed(); usize::try_from(count).expect("checked above")];
-        file.read_exact_at(index_at, runs.as_mut_bytes())?;
+        file.read_exact_at(runs.as_mut_bytes(), index_at)?;
         if footer.checksum != footer.checksum_with(&runs) {
             return Err(damaged("its index does not match its checksum"));
         }
@@ -148,7 +148,7 @@ fn read_footer(file: &File) -> Result<(Footer, u64)> {
     let footer_at = file.metadata()?.len().checked_sub(size_of::<Footer>() as u64);
     let footer_at = footer_at.ok_or_else(cut_short)?;
     let mut footer = Footer::new_zeroed();
-    file.read_exact_at(footer_at, footer.as_mut_bytes())?;
+    file.read_exact_at(footer.as_mut_bytes(), footer_at)?;
     if footer.magic != MAGIC {
         return Err(cut_short());
     }

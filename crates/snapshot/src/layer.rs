@@ -4,10 +4,10 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 
-use positioned_io::ReadAt;
 use zerocopy::IntoBytes;
 
 use crate::error::{Error, Result, damaged};
+use crate::file::FileExt;
 use crate::index::{Index, PAGE_HASH_BYTES, PageHash, Run, hash_page};
 use crate::pages::{BATCH_PAGES, PAGE, PAGE_SIZE, batches, bytes_in, is_zero};
 
@@ -152,7 +152,7 @@ impl Layer {
     }
 
     fn read_bytes(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        self.file.read_exact_at(offset, buffer).map_err(|error| {
+        self.file.read_exact_at(buffer, offset).map_err(|error| {
             let error = match error.kind() {
                 io::ErrorKind::UnexpectedEof => damaged("it was cut short"),
                 _ => error.into(),

@@ -6,6 +6,7 @@
 
 mod chain;
 mod error;
+mod file;
 mod index;
 mod layer;
 mod pages;

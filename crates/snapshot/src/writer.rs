@@ -4,11 +4,11 @@ use std::fs::File;
 use std::io::Read;
 use std::ops::Range;
 
-use positioned_io::WriteAt;
 use zerocopy::IntoBytes;
 
 use crate::chain::{Chain, Source};
 use crate::error::{Result, damaged};
+use crate::file::{FileExt, allow_holes};
 use crate::index::{Footer, MAGIC, PageHash, Run, VERSION, ZERO, hash_page};
 use crate::pages::{BATCH_PAGES, PAGE, PAGE_SIZE, batches, bytes_in, is_zero, runs_by};
 use crate::stream::{PageReader, Pages};
@@ -38,6 +38,7 @@ pub struct LayerWriter {
 impl LayerWriter {
     /// Starts a layer of a RAM or disk of `pages` pages in an empty file.
     pub fn new(file: File, pages: u64, placement: Placement) -> Self {
+        allow_holes(&file);
         Self {
             file,
             placement,
@@ -116,7 +117,7 @@ impl LayerWriter {
         };
         footer.checksum = footer.checksum_with(&self.runs).into();
         let tail = [self.hashes.as_bytes(), self.runs.as_bytes(), footer.as_bytes()].concat();
-        self.file.write_all_at(slots * PAGE, &tail)?;
+        self.file.write_all_at(&tail, slots * PAGE)?;
         Ok(self.file)
     }
 
@@ -136,7 +137,7 @@ impl LayerWriter {
     }
 
     fn flush(&mut self) -> Result<()> {
-        self.file.write_all_at(self.pending_at * PAGE, &self.pending)?;
+        self.file.write_all_at(&self.pending, self.pending_at * PAGE)?;
         self.pending_at = span(self.pending_at, &self.pending).end;
         self.pending.clear();
         Ok(())

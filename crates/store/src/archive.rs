@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::collection::IfTaken;
 use crate::error::{Context, Error, Result};
-use crate::layers::{Layers, Pages};
+use crate::layers::{LayerFiles, Layers, Pages};
 use crate::manifest::Manifest;
 use crate::snapshot::Snapshot;
 use crate::staging::Staging;
@@ -172,7 +172,9 @@ fn receive_layers(
             _ => (&mut pages.ram, claimed.spec.layout.pages()),
         };
         if let Some(holder) = holder {
-            Layers(vec![id]).link(&store.snapshot(&holder)?.folder, &staging.folder)?;
+            staging
+                .folder
+                .link_layers(&store.snapshot(&holder)?.folder, Layers(vec![id]).file_names())?;
             chain.0.push(id);
             continue;
         }

@@ -15,7 +15,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Error, Result};
 use crate::folder::{Folder, names_in};
-use crate::snapshot::{MANIFEST, read_manifest, require_manifest};
+use crate::manifest::MANIFEST;
+use crate::snapshot::{read_manifest, require_manifest};
 use crate::staging::{Staging, TemporaryFolders, delete_when_unused};
 
 /// What to do about an entry that already has the name.

@@ -10,6 +10,8 @@ use ramet_core::found;
 use ramet_files::TemporaryFile;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, RenameFlags};
 
+use crate::error::{Context, Result};
+
 #[derive(Debug)]
 pub struct Folder {
     dir: File,
@@ -140,6 +142,15 @@ impl Folder {
     /// Hard-links a file of `other`. Files with the same name have the same contents.
     pub fn link_from(&self, other: &Self, name: &str) -> io::Result<()> {
         tolerate_existing(rustix::fs::linkat(&other.dir, name, &self.dir, name, AtFlags::empty()))
+    }
+
+    /// Hard-links these layer files of `other`.
+    pub fn link_layers(&self, other: &Self, names: impl Iterator<Item = String>) -> Result<()> {
+        for name in names {
+            let action = format_args!("link {}/{name}", other.path.display());
+            self.link_from(other, &name).cannot(action)?;
+        }
+        Ok(())
     }
 
     /// Gives a file a second name in this folder.

@@ -4,6 +4,7 @@ use std::time::SystemTime;
 
 use ramet_core::{Id, Name};
 use ramet_hypervisor::Platform;
+#[cfg(target_os = "linux")]
 use ramet_hypervisor::kvm::HostCpu;
 use ramet_snapshot::{PAGE, Section, Sections};
 use serde::{Deserialize, Serialize};
@@ -12,6 +13,9 @@ use crate::error::{Context, Error, Result};
 use crate::format::{PagesV1, PlatformV1, SpecV1, cpu_model_in, put_cpu_model};
 use crate::layers::{MAX_LAYERS, Pages};
 use crate::spec::{DISK_SIZES, MAX_VCPUS, Spec};
+
+/// The file that holds a snapshot's [`Sections`].
+pub const MANIFEST: &str = "manifest";
 
 #[derive(Clone, Debug)]
 pub struct Manifest {
@@ -67,7 +71,7 @@ impl Manifest {
         Ok(manifest)
     }
 
-    pub(crate) fn put_into(&self, sections: &mut Sections) {
+    pub fn put_into(&self, sections: &mut Sections) {
         put_cpu_model(self.spec.cpu_model, sections);
         sections.put(&ManifestV1 {
             id: self.id,
@@ -83,10 +87,16 @@ impl Manifest {
     }
 
     /// `state` is that of its snapshot.
+    #[cfg(target_os = "linux")]
     pub fn check_runs_on(&self, here: &HostCpu, state: &Sections) -> Result<()> {
-        let missing = here.lacks(&self.platform, state);
-        let mut missing =
-            missing.map_err(|why| Error::Invalid(format!("cannot use the snapshot: {why}")))?;
+        match here.lacks(&self.platform, state) {
+            Ok(missing) => self.check_nothing_missing(missing),
+            Err(why) => Err(Error::Invalid(format!("cannot use the snapshot: {why}"))),
+        }
+    }
+
+    /// `missing` is what its guest relies on, and this host's hypervisor lacks.
+    pub fn check_nothing_missing(&self, mut missing: Vec<String>) -> Result<()> {
         if let Some(linux) = self.spec.linux()
             && linux.protocol > ramet_protocol::VERSION
         {

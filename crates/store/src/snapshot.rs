@@ -13,11 +13,9 @@ use rustix::fs::OFlags;
 use crate::checked::CheckedLayers;
 use crate::error::{Context, Result};
 use crate::folder::Folder;
-use crate::layers::{Access, LayerFolder, OpenFile};
-use crate::manifest::Manifest;
-
-/// The file that holds a snapshot's [`Sections`].
-pub const MANIFEST: &str = "manifest";
+use crate::layer_folder::{Access, LayerFolder, OpenFile};
+use crate::layers::LayerFiles;
+use crate::manifest::{MANIFEST, Manifest};
 
 /// Whether a snapshot's folder is to outlast this command.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -13,7 +13,8 @@ use crate::checked::CheckedLayers;
 use crate::collection::{Collection, IfTaken};
 use crate::error::{Context, Error, Result};
 use crate::folder::Folder;
-use crate::layers::{LayerFolder, Layers};
+use crate::layer_folder::LayerFolder;
+use crate::layers::{LayerFiles, Layers};
 use crate::manifest::Manifest;
 use crate::snapshot::{Snapshot, require_manifest, write_manifest};
 use crate::staging::{Staging, TemporaryFolders};
@@ -127,7 +128,7 @@ impl Store {
         let staging = self.temporary.stage()?;
         let mut layers = Layers::default();
         if let Some((folder, base)) = base {
-            base.link(folder, &staging.folder)?;
+            staging.folder.link_layers(folder, base.file_names())?;
             layers = base.clone();
         }
         let changes = BufReader::new(changes);

@@ -11,7 +11,7 @@ use ramet_core::{Id, Name, describe, found};
 use crate::error::{Context, Error, Result};
 use crate::folder::{Folder, names_in};
 use crate::layers::is_layer_file;
-use crate::snapshot::MANIFEST;
+use crate::manifest::MANIFEST;
 use crate::spec::BootFiles;
 use crate::staging::PREFIX;
 use crate::store::Store;

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use anyhow::Result;
 use ramet_manager::{Guest, Name, Ramet};
 
+use crate::feedback;
 use crate::flags::{GrantFlags, ShapeFlags};
-use crate::output;
 
 #[derive(clap::Args)]
 pub struct Boot {
@@ -42,6 +42,6 @@ impl Boot {
                 Guest::Bare { kernel, initrd, cmdline: cmdline.unwrap_or_default() }
             }
         };
-        output::started(&[ramet.boot(&name, &guest, &shape.into(), grants.into())?])
+        feedback::started(&[ramet.boot(&name, &guest, &shape.into(), grants.into())?])
     }
 }

@@ -6,7 +6,9 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use ramet_manager::{Config, Ramet};
 
-use crate::{log, output};
+use crate::failure;
+use crate::feedback;
+use crate::log;
 
 /// Opens the home folder for a command that shows its progress and its log on stderr.
 pub fn open(config: Config) -> Result<Ramet> {
@@ -17,7 +19,7 @@ pub fn open(config: Config) -> Result<Ramet> {
         libc::mallopt(libc::M_ARENA_MAX, 1);
     }
     log::start(log::Note, config.log.as_deref())?;
-    Ok(Ramet::with_progress(config, output::progress())?)
+    Ok(Ramet::with_progress(config, feedback::progress())?)
 }
 
 /// Acts on each name, and goes on after a failure, as `rm` does. Returns the exit code.
@@ -27,7 +29,7 @@ pub fn for_each<N, T>(
     act: impl Fn(&Ramet, &N) -> ramet_manager::Result<T>,
 ) -> Result<u8> {
     let failures = names.iter().filter_map(|name| act(ramet, name).err());
-    Ok(failures.map(|error| output::report(&error.into())).max().unwrap_or(0))
+    Ok(failures.map(|error| failure::report(&error.into())).max().unwrap_or(0))
 }
 
 /// A file appears whole or not at all, and only its owner can read it: an archive holds a guest's secrets.

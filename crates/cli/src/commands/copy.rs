@@ -88,6 +88,6 @@ impl CopyFlags {
     pub fn copy_out(&self, ramet: &Ramet, vm: &Name) -> Option<u8> {
         let failures =
             self.copy_out.iter().filter_map(|(from, to)| ramet.copy_out(vm, from, to).err());
-        failures.map(|error| crate::output::report(&error.into())).max()
+        failures.map(|error| crate::failure::report(&error.into())).max()
     }
 }

@@ -20,6 +20,7 @@ use clap::Subcommand;
 use ramet_manager::{Config, Name, Ramet};
 
 use self::common::{for_each, open};
+use crate::feedback;
 use crate::flags::{self, CloneFlags, GrantFlags, RestoreFlags};
 use crate::output;
 use crate::session::Session;
@@ -165,7 +166,7 @@ impl Command {
             Self::Pause(vms) => return for_each(ramet, &vms.names, Ramet::pause),
             Self::Resume(vms) => {
                 return for_each(ramet, &vms.names, |ramet, vm| {
-                    ramet.resume(vm).map(|vm| output::tell_picked_ports(&vm))
+                    ramet.resume(vm).map(|vm| feedback::tell_picked_ports(&vm))
                 });
             }
             Self::Hibernate(vms) => return for_each(ramet, &vms.names, Ramet::hibernate),
@@ -186,17 +187,19 @@ impl Command {
             Self::Kernel(command) => command.run(ramet),
             Self::Cp(cp) => cp.run(ramet),
             Self::Boot(boot) => boot.run(ramet),
-            Self::Clone { snapshot, clones, restore } => {
-                output::started(&ramet.clone_snapshot(&snapshot, clones.into(), restore.into())?)
-            }
+            Self::Clone { snapshot, clones, restore } => feedback::started(&ramet.clone_snapshot(
+                &snapshot,
+                clones.into(),
+                restore.into(),
+            )?),
             Self::Fork { vm, clones, restore } => {
-                output::started(&ramet.fork(&vm, clones.into(), restore.into())?)
+                feedback::started(&ramet.fork(&vm, clones.into(), restore.into())?)
             }
             Self::Restore { vm, snapshot, restore } => {
                 let vm = ramet.restore(&vm, &snapshot, restore.into())?;
-                output::warn_of_fallback(&vm);
+                feedback::warn_of_fallback(&vm);
                 if vm.restore.as_ref().is_none_or(|restore| !restore.rewound) {
-                    output::tell_picked_ports(&vm);
+                    feedback::tell_picked_ports(&vm);
                 }
                 Ok(())
             }
@@ -204,7 +207,7 @@ impl Command {
             Self::Inspect { vm } => output::json(&ramet.inspect(&vm)?),
             Self::Logs { vm } => Ok(ramet.logs(&vm, &mut std::io::stdout())?),
             Self::Start { vm, grants } => {
-                output::tell_picked_ports(&ramet.start(&vm, grants.into())?);
+                feedback::tell_picked_ports(&ramet.start(&vm, grants.into())?);
                 Ok(())
             }
             Self::Gc { dry_run } => ramet.gc(dry_run)?.iter().try_for_each(output::line),

@@ -8,6 +8,7 @@ use ramet_manager::{
     Session as FirstStream, Shape,
 };
 
+use crate::feedback;
 use crate::flags::{ExecFlags, RestoreFlags};
 use crate::output;
 use crate::session::Session;
@@ -59,8 +60,8 @@ impl Run {
         };
         let run = start_from(ramet, &self.source, &shape, options, start)?;
 
-        output::warn_of_fallback(&run.info);
-        output::tell_picked_ports(&run.info);
+        feedback::warn_of_fallback(&run.info);
+        feedback::tell_picked_ports(&run.info);
         let vm = &run.info.name;
         let resize = self.exec.tty.then(|| (ramet.clone(), vm.clone()));
         let session = Session::begin(Some(run.vm), resize)?;

@@ -1,4 +1,5 @@
 //! `probe`, through the real binary, on this machine's KVM.
+#![cfg(target_os = "linux")]
 
 mod bad_input;
 #[path = "../common/mod.rs"]
@@ -9,6 +10,7 @@ mod damage;
 mod faults;
 mod hints;
 mod kills;
+mod library;
 mod lifecycle;
 mod limits;
 mod logs;

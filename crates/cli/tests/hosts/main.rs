@@ -1,4 +1,5 @@
 //! The release packages, on the systems that people have. `make test-long` builds the packages first.
+#![cfg(target_os = "linux")]
 
 #[path = "../common/mod.rs"]
 mod common;

@@ -1,4 +1,5 @@
 //! Linux guests, through the real binary: on hardware KVM, or else in the emulated host.
+#![cfg(target_os = "linux")]
 
 mod commands;
 #[path = "../common/mod.rs"]

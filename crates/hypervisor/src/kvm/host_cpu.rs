@@ -14,8 +14,6 @@ use super::state::{Model, Saved};
 use super::{msr, saved_msrs};
 use crate::{CpuModel, Platform, Result};
 
-/// KVM runs a guest's TSC at the host's own rate if the two are this close, in parts per million.
-const TSC_TOLERANCE_PPM: u64 = 250;
 /// The brand string and AMD's L1 cache, which KVM leaves for the VMM to fill in.
 const LEAVES_FROM_THE_CPU: std::ops::RangeInclusive<u32> = 0x8000_0002..=0x8000_0005;
 
@@ -81,9 +79,7 @@ impl HostCpu {
             missing.extend(absent.map(|index| format!("MSR {index:#x}")));
         }
         // Without scaling, KVM takes a faster rate too, and the guest's time then lags and jumps.
-        let difference = u64::from(self.tsc_khz.abs_diff(tsc_khz));
-        if !self.scales_tsc && difference * 1_000_000 >= TSC_TOLERANCE_PPM * u64::from(self.tsc_khz)
-        {
+        if !self.scales_tsc && !crate::tsc::rates_match(self.tsc_khz.into(), tsc_khz.into()) {
             let here = self.tsc_khz;
             missing.push(format!("a TSC at {tsc_khz} kHz (this has {here}, and cannot scale it)"));
         }

@@ -190,7 +190,11 @@ impl Vm for KvmVm {
 
     fn interrupt(&self, Msi { address, data }: Msi) -> Result<()> {
         let message = kvm_msi { address_lo: address, data, ..Default::default() };
-        self.fd.signal_msi(message).map(drop).map_err(refused("deliver an interrupt"))
+        match self.fd.signal_msi(message) {
+            // That is how KVM says that no APIC has the message's destination.
+            Err(error) if error.errno() == libc::EPERM => Ok(()),
+            result => result.map(drop).map_err(refused("deliver an interrupt")),
+        }
     }
 
     fn save(&self, vcpus: &mut [&mut KvmVcpu], to: &mut Sections) -> Result<()> {

@@ -1,14 +1,11 @@
 //! The processor that guests see. It is fixed at boot, for the VM and all its descendants.
-#![expect(unsafe_code, reason = "asks WHP for its capabilities")]
 
 use ramet_snapshot::Section;
 use serde::{Deserialize, Serialize};
-use windows_sys::Win32::Foundation::WHV_E_UNKNOWN_CAPABILITY;
 use windows_sys::Win32::System::Hypervisor::*;
-use zerocopy::{FromBytes, IntoBytes};
 
 use super::api::Api;
-use super::call::{check, narrow};
+use super::capability::{TWO_BANKS, capability};
 use super::partition::Partition;
 use crate::{Error, Feature, Platform, Result};
 
@@ -16,8 +13,6 @@ use crate::{Error, Feature, Platform, Result};
 const CAPABILITY_PHYSICAL_ADDRESS_WIDTH: WHV_CAPABILITY_CODE = 0x100a;
 /// The bits of `WHV_CAPABILITY_FEATURES` for local APIC emulation and XSAVE.
 const NEEDED: u64 = 0b110;
-/// `BanksCount`, with the reserved word after it.
-const TWO_BANKS: u64 = 2;
 
 /// A bit of the two banks of `WHV_PROCESSOR_FEATURES`, or of `WHV_PROCESSOR_XSAVE_FEATURES`.
 #[derive(Clone, Copy)]
@@ -50,31 +45,33 @@ impl Section for CpuModel {
 
 impl CpuModel {
     pub fn of_host(api: &dyn Api) -> Result<Self> {
-        let unusable =
-            |why: &str| Error::Call { action: "start", error: std::io::Error::other(why) };
-        let too_old = || unusable("this needs Windows 11 or Windows Server 2022");
         if capability::<u32>(api, WHvCapabilityCodeHypervisorPresent)?.unwrap_or(0) == 0 {
-            return Err(unusable("turn on the Windows feature HypervisorPlatform, and restart"));
+            return Err(Error::WhpOff);
         }
         if capability::<u64>(api, WHvCapabilityCodeFeatures)?.unwrap_or(0) & NEEDED != NEEDED {
-            return Err(too_old());
+            return Err(Error::WindowsTooOld);
         }
         let banks = capability(api, WHvCapabilityCodeProcessorFeaturesBanks)?;
-        let [_, first, second]: [u64; 3] = banks.ok_or_else(too_old)?;
+        let [_, first, second]: [u64; 3] = banks.ok_or(Error::WindowsTooOld)?;
         let xsave = capability(api, WHvCapabilityCodeProcessorXsaveFeatures)?;
         let width = capability::<u32>(api, CAPABILITY_PHYSICAL_ADDRESS_WIDTH)?;
         let width = width.unwrap_or_else(|| std::arch::x86_64::__cpuid(0x8000_0008).eax);
         Ok(Self {
-            vendor: capability(api, WHvCapabilityCodeProcessorVendor)?.ok_or_else(too_old)?,
+            vendor: capability(api, WHvCapabilityCodeProcessorVendor)?
+                .ok_or(Error::WindowsTooOld)?,
             address_bits: width.to_le_bytes()[0],
-            features: [first, second & !HIDDEN, xsave.ok_or_else(too_old)?],
+            features: [first, second & !HIDDEN, xsave.ok_or(Error::WindowsTooOld)?],
             tsc_hz: capability(api, WHvCapabilityCodeProcessorClockFrequency)?
-                .ok_or_else(too_old)?,
+                .ok_or(Error::WindowsTooOld)?,
         })
     }
 
     pub fn has(&self, Flag(word, bit): Flag) -> bool {
         self.features[word] >> bit & 1 == 1
+    }
+
+    pub fn hide(&mut self, Flag(word, bit): Flag) {
+        self.features[word] &= !(1 << bit);
     }
 
     /// Gives this model to a partition that is not set up yet.
@@ -87,7 +84,7 @@ impl CpuModel {
         let banks = [TWO_BANKS, first, second];
         partition.set_property(WHvPartitionPropertyCodeProcessorFeaturesBanks, &banks)?;
         partition.set_property(WHvPartitionPropertyCodeProcessorXsaveFeatures, &xsave)?;
-        if self.tsc_hz == host.tsc_hz {
+        if crate::tsc::rates_match(host.tsc_hz, self.tsc_hz) {
             return Ok(());
         }
         let refusal =
@@ -110,22 +107,5 @@ impl CpuModel {
             |((name, half), bits)| Feature { register: format!("WHP {name} ({half})"), bits };
         let features = names.zip(halves).map(feature).collect();
         Platform { hypervisor: "whp".into(), vendor, address_bits: self.address_bits, features }
-    }
-}
-
-/// `None` if this version of Windows has not heard of it.
-fn capability<T: FromBytes + IntoBytes>(api: &dyn Api, code: i32) -> Result<Option<T>> {
-    // Even a 32-bit capability wants a buffer of 64 bits, and the banks want their count set.
-    let count = if code == WHvCapabilityCodeProcessorFeaturesBanks { TWO_BANKS } else { 0 };
-    let mut buffer = [count, 0, 0];
-    let mut written = 0;
-    let size = narrow(size_of::<T>().clamp(8, size_of_val(&buffer)));
-    // SAFETY: the buffer has at least `size` bytes.
-    match unsafe { api.WHvGetCapability(code, buffer.as_mut_ptr().cast(), size, &mut written) } {
-        WHV_E_UNKNOWN_CAPABILITY => Ok(None),
-        result => {
-            check("report its capabilities", result)?;
-            Ok(T::read_from_prefix(buffer.as_bytes()).ok().map(|(value, _)| value))
-        }
     }
 }

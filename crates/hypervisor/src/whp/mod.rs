@@ -1,16 +1,19 @@
 //! The Windows Hypervisor Platform back end, with WHP's local APICs and our IOAPIC.
 //!
-//! It compiles on every host, and only `Whp::system` needs Windows. `docs/internals/windows.md`
+//! It compiles on every host, and only `Whp::system` needs Windows. `docs/guides/windows.md`
 //! says what has run where.
 #![expect(non_upper_case_globals, reason = "matches on Microsoft's constants")]
 
 mod api;
 mod call;
+mod capability;
 mod cpu_model;
 mod emulator;
 pub mod lazy;
 mod partition;
 mod state;
+#[cfg(windows)]
+mod system;
 mod vcpu;
 
 use std::sync::Arc;
@@ -25,6 +28,8 @@ use self::cpu_model::CpuModel;
 use self::lazy::{Options, Origin, Registry, Report};
 use self::partition::Partition;
 use self::state::Saved;
+#[cfg(windows)]
+pub use self::system::System;
 pub use self::vcpu::WhpVcpu;
 use crate::{Error, Hypervisor, Msi, Platform, Result, Vm};
 
@@ -38,7 +43,7 @@ impl Whp {
     /// This machine's hypervisor. A process can have one VM on it at a time.
     #[cfg(windows)]
     pub fn system() -> Result<Self> {
-        Self::new(Arc::new(api::System))
+        Self::new(Arc::new(System::load()?))
     }
 
     /// Fails if the hypervisor is absent, or lacks something that the back end needs.
@@ -49,6 +54,13 @@ impl Whp {
     /// The same hypervisor, whose VMs have their RAM registered as `options` say.
     pub fn with_options(&self, options: Options) -> Self {
         Self { api: self.api.clone(), host: self.host.clone(), options }
+    }
+
+    fn create_partition(&self, ram: &Arc<Ram>, vcpus: u8, model: &CpuModel) -> Result<Partition> {
+        let mut partition = Partition::create(self.api.clone(), ram.clone())?;
+        model.apply(&partition, &self.host)?;
+        partition.set_up(vcpus)?;
+        Ok(partition)
     }
 }
 
@@ -65,11 +77,20 @@ impl Hypervisor for Whp {
         count: u8,
         saved: Option<&Sections>,
     ) -> Result<(WhpVm, Vec<WhpVcpu>)> {
-        let model = saved.map_or(Ok(self.host.clone()), Sections::get)?;
+        let mut model = saved.map_or(Ok(self.host.clone()), Sections::get)?;
+        let mut partition = self.create_partition(&ram, count, &model)?;
+        if saved.is_none()
+            && let unsavable = state::unsavable_features(&partition, &model)?
+            && !unsavable.is_empty()
+        {
+            for feature in unsavable {
+                model.hide(feature);
+            }
+            partition = self.create_partition(&ram, count, &model)?;
+        }
+        let boundaries = ram.host_boundaries();
         let plan = lazy::plan(ram.layout(), Origin::of(saved), &self.options);
-        let mut partition = Partition::create(self.api.clone(), ram)?;
-        model.apply(&partition, &self.host)?;
-        partition.set_up(count)?;
+        let plan: Vec<_> = plan.iter().flat_map(|piece| piece.cut_at(&boundaries)).collect();
         let registry = Arc::new(Registry::new(partition, &plan, count)?);
         let vcpus = (0..count).map(|index| WhpVcpu::new(registry.clone(), index.into()));
         let vcpus = vcpus.collect::<Result<_>>()?;
@@ -93,7 +114,8 @@ impl Vm for WhpVm {
     type Vcpu = WhpVcpu;
 
     fn interrupt(&self, message: Msi) -> Result<()> {
-        self.registry.mapper().request_interrupt(&interrupt_control(message)?)
+        let deliver = |control| self.registry.mapper().request_interrupt(&control);
+        interrupt_control(message).and_then(deliver).map_err(|error| self.registry.end(error))
     }
 
     fn save(&self, vcpus: &mut [&mut WhpVcpu], to: &mut Sections) -> Result<()> {

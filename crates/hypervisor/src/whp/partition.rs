@@ -1,6 +1,7 @@
 //! A WHP partition, its virtual processors and its RAM, behind safe calls.
 #![expect(unsafe_code, reason = "calls WHP with pointers")]
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use ramet_memory::Ram;
@@ -12,6 +13,7 @@ use zerocopy::{Immutable, IntoBytes};
 
 use super::api::Api;
 use super::call::{check, narrow};
+use super::capability::capability;
 use super::lazy::{Mapper, Piece};
 use crate::Result;
 
@@ -21,6 +23,8 @@ const _: () = assert!(size_of::<WHV_REGISTER_VALUE>() == 16 && align_of::<Value>
 
 /// A vCPU that is not cancelled would run on, so a refusal gets more than one try.
 const CANCEL_ATTEMPTS: usize = 3;
+/// The bit of `WHV_EXTENDED_VM_EXITS` for an exit on a page that the host has yet to supply.
+const GPA_ACCESS_FAULT_EXIT: u64 = 1 << 14;
 
 pub struct Partition {
     pub api: Arc<dyn Api>,
@@ -51,6 +55,10 @@ impl Partition {
         self.set_property(WHvPartitionPropertyCodeProcessorCount, &u32::from(count))?;
         let apic = WHvX64LocalApicEmulationModeXApic;
         self.set_property(WHvPartitionPropertyCodeLocalApicEmulationMode, &apic)?;
+        // Without this exit WHP brings pages in by itself, and their cost cannot be reported.
+        let offered = capability(&*self.api, WHvCapabilityCodeExtendedVmExits)?.unwrap_or(0);
+        let exits: u64 = offered & GPA_ACCESS_FAULT_EXIT;
+        self.set_property(WHvPartitionPropertyCodeExtendedVmExits, &exits)?;
         // SAFETY: the handle is ours.
         check("set up a partition", unsafe { self.api.WHvSetupPartition(self.handle) })?;
         for vp in 0..count.into() {
@@ -81,10 +89,11 @@ impl Partition {
     }
 
     /// Ends the processor's present run, or else its next.
-    pub fn cancel(&self, vp: u32) {
+    pub fn cancel(&self, vp: u32) -> Result<()> {
         // SAFETY: the handle is ours.
-        let cancel = |_| unsafe { self.api.WHvCancelRunVirtualProcessor(self.handle, vp, 0) } >= 0;
-        (0..CANCEL_ATTEMPTS).any(cancel);
+        let call = || unsafe { self.api.WHvCancelRunVirtualProcessor(self.handle, vp, 0) };
+        let cancel = || check("stop a vCPU", call());
+        (1..CANCEL_ATTEMPTS).fold(cancel(), |last, _| last.or_else(|_| cancel()))
     }
 
     pub fn request_interrupt(&self, control: &WHV_INTERRUPT_CONTROL) -> Result<()> {
@@ -160,17 +169,23 @@ impl Partition {
         check("translate a guest address", result).map(|()| (outcome.ResultCode, gpa))
     }
 
-    /// Has the host bring in the registered page at `address`.
-    pub fn populate(&self, address: u64, access: WHV_MEMORY_ACCESS_TYPE) -> Result<()> {
-        let range = WHV_MEMORY_RANGE_ENTRY { GuestAddress: address, SizeInBytes: 1 };
+    /// Has the host bring in these whole pages, which are registered.
+    pub fn populate(&self, pages: &[Range<u64>], access: WHV_MEMORY_ACCESS_TYPE) -> Result<()> {
+        let entry = |range: &Range<u64>| WHV_MEMORY_RANGE_ENTRY {
+            GuestAddress: range.start,
+            SizeInBytes: range.end - range.start,
+        };
+        let ranges: Vec<_> = pages.iter().map(entry).collect();
+        let count = narrow(ranges.len());
         let advice = WHV_ADVISE_GPA_RANGE_POPULATE { AccessType: access, ..Default::default() };
         let code = WHvAdviseGpaRangeCodePopulate;
         let size = narrow(size_of_val(&advice));
         let advice = (&raw const advice).cast();
-        // SAFETY: the call reads one range, and `size` bytes of advice.
-        let result =
-            unsafe { self.api.WHvAdviseGpaRange(self.handle, &range, 1, code, advice, size) };
-        check("bring in a page of the guest's memory", result)
+        // SAFETY: the call reads `count` ranges, and `size` bytes of advice.
+        let result = unsafe {
+            self.api.WHvAdviseGpaRange(self.handle, ranges.as_ptr(), count, code, advice, size)
+        };
+        check("bring in the guest's memory", result)
     }
 }
 
@@ -199,7 +214,8 @@ impl Mapper for Partition {
 
     fn interrupt_vcpus(&self) {
         for vp in 0..self.processors {
-            self.cancel(vp);
+            // The VM has its error already. A vCPU that runs on meets it at its next exit.
+            _ = self.cancel(vp);
         }
     }
 }

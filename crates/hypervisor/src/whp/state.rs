@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use windows_sys::Win32::System::Hypervisor::*;
 
-use super::cpu_model::{self, CpuModel};
+use super::cpu_model::{self, CpuModel, Flag};
 use super::partition::{Partition, Value};
 use crate::{Error, Result};
 
@@ -13,6 +13,21 @@ const APIC: i32 = WHvVirtualProcessorStateTypeInterruptControllerState2;
 const XSAVE: i32 = WHvVirtualProcessorStateTypeXsaveState;
 const HALT_SUSPEND: Value = 1 << 1;
 const INTERRUPTS_ENABLED: Value = 1 << 9;
+
+/// A register that comes with a feature, and what errors call it.
+type Optional = (Flag, WHV_REGISTER_NAME, &'static str);
+
+const EARLY_OPTIONAL: [Optional; 7] = [
+    (cpu_model::RDTSCP, WHvX64RegisterTscAux, "TscAux"),
+    (cpu_model::IBRS, WHvX64RegisterSpecCtrl, "SpecCtrl"),
+    (cpu_model::TSX_CONTROL, WHvX64RegisterTsxCtrl, "TsxCtrl"),
+    (cpu_model::MPX, WHvX64RegisterBndcfgs, "Bndcfgs"),
+    (cpu_model::XSAVE_SUPERVISOR, WHvX64RegisterXss, "Xss"),
+    (cpu_model::XFD, WHvX64RegisterXfd, "Xfd"),
+    (cpu_model::XFD, WHvX64RegisterXfdErr, "XfdErr"),
+];
+const LATE_OPTIONAL: [Optional; 1] =
+    [(cpu_model::TSC_DEADLINE, WHvX64RegisterTscDeadline, "TscDeadline")];
 
 #[derive(Serialize, Deserialize)]
 pub struct Saved {
@@ -47,29 +62,63 @@ fn early_registers(model: &CpuModel) -> Vec<WHV_REGISTER_NAME> {
         WHvX64RegisterMsrMtrrPhysMask0..=WHvX64RegisterMsrMtrrPhysMask7,
         WHvX64RegisterMsrMtrrFix64k00000..=WHvX64RegisterMsrMtrrFix4kF8000,
     ];
-    let optional = [
-        (cpu_model::RDTSCP, WHvX64RegisterTscAux),
-        (cpu_model::IBRS, WHvX64RegisterSpecCtrl),
-        (cpu_model::TSX_CONTROL, WHvX64RegisterTsxCtrl),
-        (cpu_model::MPX, WHvX64RegisterBndcfgs),
-        (cpu_model::XSAVE_SUPERVISOR, WHvX64RegisterXss),
-        (cpu_model::XFD, WHvX64RegisterXfd),
-        (cpu_model::XFD, WHvX64RegisterXfdErr),
-    ];
-    let present = optional.into_iter().filter(|(flag, _)| model.has(*flag));
-    always.into_iter().flatten().chain(present.map(|(_, name)| name)).collect()
+    always.into_iter().flatten().chain(present(&EARLY_OPTIONAL, model)).collect()
 }
 
 /// Loaded after the APIC: a deadline is dropped unless the timer is in deadline mode.
 fn late_registers(model: &CpuModel) -> Vec<WHV_REGISTER_NAME> {
-    let deadline = model.has(cpu_model::TSC_DEADLINE).then_some(WHvX64RegisterTscDeadline);
     let events = [
         WHvRegisterPendingInterruption,
         WHvRegisterInterruptState,
         WHvRegisterPendingEvent,
         WHvRegisterInternalActivityState,
     ];
-    deadline.into_iter().chain(events).collect()
+    present(&LATE_OPTIONAL, model).chain(events).collect()
+}
+
+fn present(registers: &[Optional], model: &CpuModel) -> impl Iterator<Item = WHV_REGISTER_NAME> {
+    registers.iter().filter(|(flag, ..)| model.has(*flag)).map(|(_, name, _)| *name)
+}
+
+/// The features of `model` whose registers WHP does not give out. A guest must not see them,
+/// because it could not be saved.
+pub fn unsavable_features(partition: &Partition, model: &CpuModel) -> Result<Vec<Flag>> {
+    let optional = [&EARLY_OPTIONAL[..], &LATE_OPTIONAL].concat();
+    let names: Vec<_> = present(&optional, model).collect();
+    if names.is_empty() {
+        return Ok(Vec::new());
+    }
+    let Err(error) = partition.registers(0, &names) else { return Ok(Vec::new()) };
+    let refused = refused_among(partition, &names);
+    if refused.is_empty() {
+        return Err(error);
+    }
+    let features = optional.into_iter().filter(|(_, name, _)| refused.contains(name));
+    Ok(features.map(|(flag, ..)| flag).collect())
+}
+
+/// WHP refuses a whole call for one register, and does not say which.
+fn refused_among(partition: &Partition, names: &[WHV_REGISTER_NAME]) -> Vec<WHV_REGISTER_NAME> {
+    names.iter().copied().filter(|name| partition.registers(0, &[*name]).is_err()).collect()
+}
+
+/// Adds to the error of a save or a load the registers that caused it, if some did.
+fn name_registers(error: Error, partition: &Partition, model: &CpuModel) -> Error {
+    let names = [early_registers(model), late_registers(model)].concat();
+    let refused = refused_among(partition, &names);
+    match error {
+        Error::Call { action, error } if (1..names.len()).contains(&refused.len()) => {
+            let labels: Vec<_> = refused.into_iter().map(label).collect();
+            let text = format!("{error}; this host lacks the register {}", labels.join(", "));
+            Error::Call { action, error: std::io::Error::other(text) }
+        }
+        other => other,
+    }
+}
+
+fn label(register: WHV_REGISTER_NAME) -> String {
+    let optional = EARLY_OPTIONAL.iter().chain(&LATE_OPTIONAL).find(|entry| entry.1 == register);
+    optional.map_or_else(|| format!("{register:#x}"), |(.., label)| label.to_string())
 }
 
 impl Saved {
@@ -86,7 +135,8 @@ impl Saved {
                 apic: partition.state(vp, APIC)?.into(),
             })
         });
-        let vcpus = vcpus.collect::<Result<_>>()?;
+        let vcpus = vcpus.collect::<Result<_>>();
+        let vcpus = vcpus.map_err(|error| name_registers(error, partition, model))?;
         Ok(Self { vcpus, tsc: partition.registers(0, &[WHvX64RegisterTsc])?[0] })
     }
 
@@ -103,7 +153,7 @@ impl Saved {
         }
         // With time stopped, one value gives all vCPUs one offset.
         partition.suspend_time()?;
-        for (vp, state) in (0..).zip(&self.vcpus) {
+        let load = |(vp, state): (u32, &VcpuState)| {
             let registers = early.iter().copied().zip(state.early.iter().copied());
             let flags = registers.clone().find(|(name, _)| *name == WHvX64RegisterRflags);
             let enabled = flags.is_some_and(|(_, flags)| flags & INTERRUPTS_ENABLED != 0);
@@ -116,9 +166,10 @@ impl Saved {
             partition.set_registers(vp, registers.chain([(WHvX64RegisterTsc, self.tsc)]))?;
             partition.set_state(vp, XSAVE, &state.xsave)?;
             partition.set_state(vp, APIC, &state.apic)?;
-            partition.set_registers(vp, late.iter().zip(&state.late).map(awake))?;
-        }
-        Ok(())
+            partition.set_registers(vp, late.iter().zip(&state.late).map(awake))
+        };
+        let loaded = (0..).zip(&self.vcpus).try_for_each(load);
+        loaded.map_err(|error| name_registers(error, partition, model))
     }
 }
 

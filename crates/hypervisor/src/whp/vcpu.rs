@@ -1,10 +1,13 @@
 //! Running one WHP vCPU, and handling its exits.
 #![expect(unsafe_code, reason = "reads the unions of an exit context")]
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Instant;
 
+use ramet_snapshot::PAGE;
 use windows_sys::Win32::System::Hypervisor::*;
 
 use super::emulator::{Emulator, Instruction};
@@ -21,7 +24,7 @@ pub struct WhpVcpu {
     index: u32,
     emulator: Emulator,
     kicked: Arc<AtomicBool>,
-    /// The address that the last exit had brought in, and how often in a row.
+    /// The page that the last exit had brought in, and how often in a row.
     populated: Option<(u64, u32)>,
     registry: Arc<Registry<Partition>>,
 }
@@ -35,6 +38,34 @@ impl WhpVcpu {
         }
         let emulator = Emulator::new(partition.api.clone())?;
         Ok(Self { index, emulator, kicked: Arc::default(), populated: None, registry })
+    }
+
+    fn run_and_handle_exits(&mut self, bus: &dyn Bus) -> Result<Exit> {
+        loop {
+            self.registry.check()?;
+            if self.kicked.swap(false, SeqCst) {
+                return Ok(Exit::Kicked);
+            }
+            let exit = self.registry.mapper().run(self.index)?;
+            let vp = &exit.VpContext;
+            let populated = self.populated.take();
+            match exit.ExitReason {
+                WHvRunVpExitReasonMemoryAccess => {
+                    // SAFETY: the reason says which field is set.
+                    let access = unsafe { &exit.Anonymous.MemoryAccess };
+                    self.memory_access(bus, vp, access, populated)?;
+                }
+                WHvRunVpExitReasonX64IoPortAccess => {
+                    // SAFETY: the reason says which field is set.
+                    self.port_access(bus, vp, unsafe { &exit.Anonymous.IoPortAccess })?;
+                }
+                // The top of the loop finds out why, if the reason still stands. The IOAPIC keeps
+                // no line raised, so it has no use for the end of an interrupt.
+                WHvRunVpExitReasonCanceled | WHvRunVpExitReasonX64ApicEoi => {}
+                WHvRunVpExitReasonUnrecoverableException => return Ok(Exit::TripleFault),
+                other => return Err(Error::Guest(format!("WHP exit {other:#x} at {:#x}", vp.Rip))),
+            }
+        }
     }
 
     fn memory_access(
@@ -60,12 +91,16 @@ impl WhpVcpu {
             return self.registry.fault(address);
         }
         // The page is registered and the access is allowed, but the host has yet to supply it.
-        let before = populated.filter(|(last, _)| *last == address).map_or(0, |(_, count)| count);
+        let page = address / PAGE * PAGE;
+        let before = populated.filter(|(last, _)| *last == page).map_or(0, |(_, count)| count);
         if before == MAX_POPULATES {
-            return Err(Error::Guest(format!("the host does not supply its page at {address:#x}")));
+            return Err(Error::Guest(format!("the host does not supply its page at {page:#x}")));
         }
-        self.populated = Some((address, before + 1));
-        self.registry.mapper().populate(address, kind)
+        self.populated = Some((page, before + 1));
+        let start = Instant::now();
+        self.registry.mapper().populate(std::slice::from_ref(&(page..page + PAGE)), kind)?;
+        self.registry.count_first_touch(start.elapsed());
+        Ok(())
     }
 
     fn port_access(
@@ -136,32 +171,19 @@ impl Vcpu for WhpVcpu {
         self.registry.mapper().set_registers(self.index, data.into_iter().chain(others))
     }
 
-    fn run(&mut self, bus: &dyn Bus) -> Result<Exit> {
-        loop {
-            self.registry.check()?;
-            if self.kicked.swap(false, SeqCst) {
-                return Ok(Exit::Kicked);
-            }
-            let exit = self.registry.mapper().run(self.index)?;
-            let vp = &exit.VpContext;
-            let populated = self.populated.take();
-            match exit.ExitReason {
-                WHvRunVpExitReasonMemoryAccess => {
-                    // SAFETY: the reason says which field is set.
-                    let access = unsafe { &exit.Anonymous.MemoryAccess };
-                    self.memory_access(bus, vp, access, populated)?;
-                }
-                WHvRunVpExitReasonX64IoPortAccess => {
-                    // SAFETY: the reason says which field is set.
-                    self.port_access(bus, vp, unsafe { &exit.Anonymous.IoPortAccess })?;
-                }
-                // The top of the loop finds out why, if the reason still stands. The IOAPIC keeps
-                // no line raised, so it has no use for the end of an interrupt.
-                WHvRunVpExitReasonCanceled | WHvRunVpExitReasonX64ApicEoi => {}
-                WHvRunVpExitReasonUnrecoverableException => return Ok(Exit::TripleFault),
-                other => return Err(Error::Guest(format!("WHP exit {other:#x} at {:#x}", vp.Rip))),
-            }
+    /// Reading shares the snapshot's pages, where writing would copy them.
+    fn pre_fault(&mut self, addresses: &[Range<u64>]) {
+        // A registration that fails has ended the VM, which the next run reports.
+        if let Ok(pages) = self.registry.register_ahead(addresses)
+            && !pages.is_empty()
+        {
+            // What the host does not bring in now, it does at the first touch.
+            _ = self.registry.mapper().populate(&pages, WHvMemoryAccessRead);
         }
+    }
+
+    fn run(&mut self, bus: &dyn Bus) -> Result<Exit> {
+        self.run_and_handle_exits(bus).map_err(|error| self.registry.end(error))
     }
 
     fn kicker(&self) -> Kicker {
@@ -171,8 +193,10 @@ impl Vcpu for WhpVcpu {
         let kicked = self.kicked.clone();
         Box::new(move || {
             kicked.store(true, SeqCst);
-            if let Some(registry) = registry.upgrade() {
-                registry.mapper().cancel(index);
+            if let Some(registry) = registry.upgrade()
+                && let Err(error) = registry.mapper().cancel(index)
+            {
+                registry.end(error);
             }
         })
     }

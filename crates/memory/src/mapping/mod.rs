@@ -8,4 +8,4 @@ mod windows;
 #[cfg(target_os = "linux")]
 pub use linux::{Mapping, check_address_space};
 #[cfg(windows)]
-pub use windows::Mapping;
+pub use windows::{Backing, Mapping};

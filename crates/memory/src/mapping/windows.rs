@@ -1,16 +1,18 @@
-//! The host address range behind a VM's RAM: a copy-on-write view of a file, then zeroed memory.
+//! The host address range behind a VM's RAM: copy-on-write views of files, and zeroed memory.
 //!
-//! The whole range is first reserved as a placeholder, so that no other thread can allocate between
-//! the two parts.
-#![expect(unsafe_code, reason = "owns a file view and an allocation")]
+//! The whole range is first reserved as a placeholder, and each part then replaces a piece of that.
+//! So no other thread can allocate between two parts, and a view can start on any page, where it
+//! would otherwise need a multiple of 64 KiB.
+#![expect(unsafe_code, reason = "owns file views and allocations")]
 
 use std::ffi::c_void;
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::windows::io::{AsRawHandle, FromRawHandle, OwnedHandle};
 use std::ptr::{null, null_mut};
 
-use ramet_snapshot::{Layer, bytes_in};
+use ramet_snapshot::bytes_in;
 use windows_sys::Win32::System::Memory::{
     CreateFileMappingW, MEM_COMMIT, MEM_PRESERVE_PLACEHOLDER, MEM_RELEASE, MEM_REPLACE_PLACEHOLDER,
     MEM_RESERVE, MEM_RESERVE_PLACEHOLDER, MEMORY_MAPPED_VIEW_ADDRESS, MapViewOfFile3,
@@ -21,14 +23,23 @@ use windows_sys::Win32::System::Threading::GetCurrentProcess;
 use crate::error::{Result, cannot, unsupported};
 use crate::layout::{Attributes, Layout};
 
+/// Pages of RAM, and the file and offset that they come from. With none, they are zero.
+pub type Backing<'a> = (Range<u64>, Option<(&'a File, u64)>);
+
 #[derive(Debug)]
 pub struct Mapping {
     start: *mut u8,
     pages: u64,
-    /// Where the second part starts, once the range has been split in two.
-    second: Option<*mut u8>,
-    /// Whether the first part is a view. Otherwise it is an allocation, or still a placeholder.
-    viewed: bool,
+    /// In order, with no gaps.
+    parts: Vec<Part>,
+}
+
+/// What Windows makes and frees in one call.
+#[derive(Debug)]
+struct Part {
+    first_page: u64,
+    /// Otherwise it is an allocation, or still a placeholder.
+    is_view: bool,
 }
 
 // SAFETY: the mapping belongs to no thread, and `&self` gives only raw access to it.
@@ -38,11 +49,14 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     pub fn blank(layout: &Layout) -> Result<Self> {
-        Self::new(layout, None)
+        Self::new(layout, [(0..layout.pages(), None)])
     }
 
-    /// RAM that starts as `base`, a layer whose pages are in place, and is zero after it.
-    pub fn new(layout: &Layout, base: Option<&Layer>) -> Result<Self> {
+    /// `backings` cover all of RAM, in order.
+    pub fn new<'a>(
+        layout: &Layout,
+        backings: impl IntoIterator<Item = Backing<'a>>,
+    ) -> Result<Self> {
         // Memory is always reserved here, and has none of the other attributes.
         let plain = Attributes::default();
         if layout.zones.iter().any(|zone| {
@@ -52,18 +66,25 @@ impl Mapping {
             return Err(unsupported("make memory shared, huge, mergeable or bound to a node"));
         }
         let pages = layout.pages();
-        let start = allocate(null(), pages, MEM_RESERVE_PLACEHOLDER, PAGE_NOACCESS)
+        let start = allocate(null(), bytes_in(pages), MEM_RESERVE_PLACEHOLDER, PAGE_NOACCESS)
             .map_err(cannot("reserve address space for the guest's memory"))?;
-        let mut mapping = Self { start: start.cast(), pages, second: None, viewed: false };
-        if let Some(layer) = base {
-            mapping.view(layer).map_err(cannot("map the snapshot's memory"))?;
-        }
-        let rest = base.map_or(0, Layer::pages)..pages;
-        if !rest.is_empty() {
-            let at = mapping.address(&rest).cast();
-            let flags = MEM_COMMIT | MEM_REPLACE_PLACEHOLDER;
-            allocate(at, rest.end - rest.start, flags, PAGE_READWRITE)
-                .map_err(cannot("allocate the guest's memory"))?;
+        let parts = vec![Part { first_page: 0, is_view: false }];
+        let mut mapping = Self { start: start.cast(), pages, parts };
+        for (index, (pages, file)) in backings.into_iter().enumerate() {
+            assert_eq!(pages.start, mapping.parts[index].first_page, "there is a gap");
+            let at = mapping.address(&pages).cast();
+            let size = bytes_in(pages.end - pages.start);
+            if pages.end < mapping.pages {
+                split_placeholder(at, size).map_err(cannot("divide the guest's memory"))?;
+                mapping.parts.push(Part { first_page: pages.end, is_view: false });
+            }
+            if let Some((file, offset)) = file {
+                view(at, size, file, offset).map_err(cannot("map the snapshot's memory"))?;
+                mapping.parts[index].is_view = true;
+            } else {
+                allocate(at, size, MEM_COMMIT | MEM_REPLACE_PLACEHOLDER, PAGE_READWRITE)
+                    .map_err(cannot("allocate the guest's memory"))?;
+            }
         }
         Ok(mapping)
     }
@@ -85,64 +106,66 @@ impl Mapping {
     /// Freeing memory is a courtesy, and only the balloon asks for it, which a bare guest lacks.
     pub fn discard(&self, _: &Range<u64>) {}
 
-    fn view(&mut self, layer: &Layer) -> io::Result<()> {
-        let start = self.start.cast();
-        let size = bytes_in(layer.pages());
-        if layer.pages() < self.pages {
-            // SAFETY: this splits our own placeholder, and frees nothing.
-            if unsafe { VirtualFree(start, size, MEM_RELEASE | MEM_PRESERVE_PLACEHOLDER) } == 0 {
-                return Err(io::Error::last_os_error());
-            }
-            self.second = Some(self.start.wrapping_add(size));
-        }
-        let file = layer.file().as_raw_handle();
-        // SAFETY: the file is open, and the section has no name and no attributes.
-        let section = unsafe { CreateFileMappingW(file, null(), PAGE_WRITECOPY, 0, 0, null()) };
-        // SAFETY: the handle is new, and ours to close. The view keeps the section alive.
-        let section = unsafe { OwnedHandle::from_raw_handle(non_null(section)?) };
-        // SAFETY: the view takes the place of our placeholder, which is exactly as large.
-        let view = unsafe {
-            MapViewOfFile3(
-                section.as_raw_handle(),
-                GetCurrentProcess(),
-                start,
-                0,
-                size,
-                MEM_REPLACE_PLACEHOLDER,
-                PAGE_WRITECOPY,
-                null_mut(),
-                0,
-            )
-        };
-        non_null(view.Value)?;
-        self.viewed = true;
-        Ok(())
+    pub fn boundaries(&self) -> Vec<u64> {
+        self.parts[1..].iter().map(|part| part.first_page).collect()
     }
-}
-
-fn allocate(at: *const c_void, pages: u64, flags: u32, protection: u32) -> io::Result<*mut c_void> {
-    let size = bytes_in(pages);
-    let flags = MEM_RESERVE | flags;
-    // SAFETY: the call takes only addresses that are free or a placeholder, which nothing uses.
-    non_null(unsafe { VirtualAlloc2(null_mut(), at, size, flags, protection, null_mut(), 0) })
-}
-
-fn non_null(result: *mut c_void) -> io::Result<*mut c_void> {
-    if result.is_null() { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: these are the parts that `new` made, and whoever used them held `self`.
-        unsafe {
-            if self.viewed {
-                UnmapViewOfFile(MEMORY_MAPPED_VIEW_ADDRESS { Value: self.start.cast() });
-            } else {
-                VirtualFree(self.start.cast(), 0, MEM_RELEASE);
-            }
-            if let Some(second) = self.second {
-                VirtualFree(second.cast(), 0, MEM_RELEASE);
+        for Part { first_page, is_view } in &self.parts {
+            let at = self.start.wrapping_add(bytes_in(*first_page)).cast();
+            // SAFETY: `new` made this part, and whoever used it held `self`.
+            unsafe {
+                if *is_view {
+                    UnmapViewOfFile(MEMORY_MAPPED_VIEW_ADDRESS { Value: at });
+                } else {
+                    VirtualFree(at, 0, MEM_RELEASE);
+                }
             }
         }
     }
+}
+
+/// Makes the first `size` bytes of the placeholder at `at` a placeholder of their own.
+fn split_placeholder(at: *mut c_void, size: usize) -> io::Result<()> {
+    // SAFETY: with these flags, the call frees nothing.
+    match unsafe { VirtualFree(at, size, MEM_RELEASE | MEM_PRESERVE_PLACEHOLDER) } {
+        0 => Err(io::Error::last_os_error()),
+        _ => Ok(()),
+    }
+}
+
+/// Replaces the placeholder at `at`, which has exactly this size.
+fn view(at: *const c_void, size: usize, file: &File, offset: u64) -> io::Result<()> {
+    let file = file.as_raw_handle();
+    // SAFETY: the file is open, and the section has no name and no attributes.
+    let section = unsafe { CreateFileMappingW(file, null(), PAGE_WRITECOPY, 0, 0, null()) };
+    // SAFETY: the handle is new, and ours to close. The view keeps the section alive.
+    let section = unsafe { OwnedHandle::from_raw_handle(non_null(section)?) };
+    // SAFETY: the call takes only a placeholder, which nothing uses.
+    let view = unsafe {
+        MapViewOfFile3(
+            section.as_raw_handle(),
+            GetCurrentProcess(),
+            at,
+            offset,
+            size,
+            MEM_REPLACE_PLACEHOLDER,
+            PAGE_WRITECOPY,
+            null_mut(),
+            0,
+        )
+    };
+    non_null(view.Value).map(drop)
+}
+
+fn allocate(at: *const c_void, size: usize, flags: u32, access: u32) -> io::Result<*mut c_void> {
+    let flags = MEM_RESERVE | flags;
+    // SAFETY: the call takes only addresses that are free or a placeholder, which nothing uses.
+    non_null(unsafe { VirtualAlloc2(null_mut(), at, size, flags, access, null_mut(), 0) })
+}
+
+fn non_null(result: *mut c_void) -> io::Result<*mut c_void> {
+    if result.is_null() { Err(io::Error::last_os_error()) } else { Ok(result) }
 }

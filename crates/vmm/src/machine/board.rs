@@ -21,22 +21,42 @@ pub struct Board {
     /// A bare machine has none.
     #[cfg(target_os = "linux")]
     pub peripherals: Option<Peripherals>,
-    stop: OnceLock<Stop>,
+    ending: Arc<Ending>,
+}
+
+/// Why the machine stopped, and whom to tell.
+struct Ending {
+    why: OnceLock<Stop>,
     notifier: Notifier,
+}
+
+impl Ending {
+    fn set(&self, why: Stop) {
+        if self.why.set(why).is_ok() {
+            (self.notifier)();
+        }
+    }
 }
 
 impl Board {
     pub(super) fn new(vm: Arc<impl Vm>, notifier: Notifier) -> Self {
-        // A message that no APIC takes is the guest's own mistake.
-        let ioapic = Ioapic::new(move |message| _ = vm.interrupt(message));
+        let ending = Arc::new(Ending { why: OnceLock::new(), notifier: notifier.clone() });
+        let ioapic = Ioapic::new({
+            let ending = ending.clone();
+            // A guest would wait for ever for an interrupt that was lost.
+            move |message| {
+                if let Err(error) = vm.interrupt(message) {
+                    ending.set(Stop::Failed(error.to_string()));
+                }
+            }
+        });
         Self {
             events: ioapic.line(map::EVENT_PIN),
-            serial: Mutex::new(Serial::new(ioapic.line(map::COM1_PIN), notifier.clone())),
+            serial: Mutex::new(Serial::new(ioapic.line(map::COM1_PIN), notifier)),
             #[cfg(target_os = "linux")]
             peripherals: None,
-            stop: OnceLock::new(),
             ioapic,
-            notifier,
+            ending,
         }
     }
 
@@ -47,7 +67,8 @@ impl Board {
         disk: ramet_devices::Disk,
         ram: &Arc<ramet_memory::Ram>,
     ) -> Self {
-        self.peripherals = Some(Peripherals::new(list, disk, ram, &self.ioapic, &self.notifier));
+        let notifier = &self.ending.notifier;
+        self.peripherals = Some(Peripherals::new(list, disk, ram, &self.ioapic, notifier));
         self
     }
 
@@ -57,13 +78,11 @@ impl Board {
 
     /// Why the machine must not go on, once it must not. The notifier is called when this is set.
     pub fn stopped(&self) -> Option<&Stop> {
-        self.stop.get()
+        self.ending.why.get()
     }
 
     pub fn stop(&self, why: Stop) {
-        if self.stop.set(why).is_ok() {
-            (self.notifier)();
-        }
+        self.ending.set(why);
     }
 
     pub(super) fn virtio_devices(&self) -> u8 {

@@ -7,9 +7,6 @@ use ramet_snapshot::PAGE;
 
 use super::options::{Options, Registration};
 
-/// Boot structures and a small kernel lie below this, and every guest touches them at once.
-pub const LOW_PREFIX: u64 = 2 << 20;
-
 /// Why a range is registered before the guest runs. The first that applies is given.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Eager {
@@ -25,7 +22,7 @@ pub enum Eager {
     Pinned,
     #[error("the hypervisor itself accesses its memory")]
     HypervisorAccess,
-    #[error("its memory is in the first 2 MiB")]
+    #[error("its memory is in the eager prefix")]
     LowPrefix,
 }
 
@@ -56,6 +53,15 @@ impl Piece {
         self.span.addresses().end - self.span.address
     }
 
+    /// Cuts this piece at each of `pages` that is inside it. They are in order.
+    pub(crate) fn cut_at(&self, pages: &[u64]) -> Vec<Self> {
+        let Range { start, end } = self.span.pages;
+        let inside = pages.iter().copied().filter(|page| (start + 1..end).contains(page));
+        let address = |page| self.span.address + (page - start) * PAGE;
+        let edges: Vec<_> = [start].into_iter().chain(inside).chain([end]).map(address).collect();
+        edges.array_windows().map(|[from, to]| self.part(*from..*to)).collect()
+    }
+
     /// The part of this piece that has these addresses.
     pub(super) fn part(&self, addresses: Range<u64>) -> Self {
         let page = |address| self.span.pages.start + (address - self.span.address) / PAGE;
@@ -79,16 +85,17 @@ pub fn plan(layout: &Layout, origin: Origin, options: &Options) -> Vec<Piece> {
             (zone.shared, Eager::Shared),
             (zone.hugepages || touches(&options.pinned, page), Eager::Pinned),
             (touches(&options.hypervisor_accessed, page), Eager::HypervisorAccess),
-            (page < LOW_PREFIX, Eager::LowPrefix),
+            (page < options.eager_prefix, Eager::LowPrefix),
         ];
         rules.into_iter().find_map(|(applies, why)| applies.then_some(why))
     };
 
     let named = [&options.pinned, &options.hypervisor_accessed, &options.read_only];
-    let edges = named.into_iter().flatten().flat_map(|range| {
+    let prefix = 0..options.eager_prefix;
+    let edges = named.into_iter().flatten().chain([&prefix]).flat_map(|range| {
         [range.start, range.end.saturating_add(PAGE - 1)].map(|edge| edge / PAGE * PAGE)
     });
-    let mut edges: Vec<_> = edges.chain([LOW_PREFIX]).collect();
+    let mut edges: Vec<_> = edges.collect();
     edges.sort_unstable();
 
     let mut pieces = Vec::new();
@@ -164,6 +171,27 @@ mod tests {
             assert_eq!(outline(&pieces), [(0..64 * MIB, true, why.or(Some(Eager::AskedFor)))]);
             assert_eq!(Report::of(&pieces), Report { fallback: why, ..Report::default() });
         }
+    }
+
+    #[test]
+    fn the_eager_prefix_is_any_number_of_whole_pages() {
+        let plan = |eager_prefix| {
+            let options = Options { eager_prefix, ..lazy() };
+            outline(&plan(&Layout::plain(64 * MIB), Origin::Snapshot, &options))
+        };
+        let eager = Some(Eager::LowPrefix);
+        assert_eq!(plan(0), [(0..64 * MIB, true, None)]);
+        assert_eq!(plan(1), [(0..PAGE, true, eager), (PAGE..64 * MIB, true, None)]);
+        assert_eq!(plan(u64::MAX), [(0..64 * MIB, true, eager)]);
+    }
+
+    #[test]
+    fn a_piece_above_the_hole_is_cut_by_page_number() {
+        let piece = plan(&Layout::plain(4096 * MIB), Origin::Boot, &lazy()).remove(1);
+        let Range { start, end } = piece.span.pages;
+        let parts = piece.cut_at(&[5, start, start + 1, end]);
+        let spans: Vec<_> = parts.into_iter().map(|part| part.span.addresses()).collect();
+        assert_eq!(spans, [4096 * MIB..4096 * MIB + PAGE, 4096 * MIB + PAGE..5120 * MIB]);
     }
 
     #[test]

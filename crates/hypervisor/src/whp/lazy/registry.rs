@@ -3,10 +3,12 @@
 //! The VM and every vCPU share one registry, and teardown is its `Drop`. So teardown cannot begin
 //! while a fault is in flight: whoever handles a fault holds the registry.
 
+use std::ops::Range;
 #[cfg(not(test))]
 use std::sync::{Mutex, MutexGuard};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use ramet_snapshot::PAGE;
 #[cfg(test)]
 use shuttle::sync::{Mutex, MutexGuard};
 
@@ -34,6 +36,7 @@ pub struct Registry<M: Mapper> {
     /// How many faults on a registered chunk can be put down to races.
     max_late_faults: u32,
     report: Mutex<Report>,
+    /// The text of the error that ended the VM.
     failure: Mutex<Option<String>>,
 }
 
@@ -48,6 +51,13 @@ enum State {
     Registered { late_faults: u32 },
 }
 
+/// Which of a [`Report`]'s costs a registration is part of.
+#[derive(Clone, Copy)]
+enum When {
+    BeforeResume,
+    Deferred,
+}
+
 impl<M: Mapper> Registry<M> {
     /// Registers the eager pieces of `plan`.
     pub fn new(mapper: M, plan: &[Piece], vcpus: u8) -> Result<Self> {
@@ -60,7 +70,7 @@ impl<M: Mapper> Registry<M> {
             report: Mutex::new(Report::of(plan)),
             failure: Mutex::new(None),
         };
-        registry.register_all(|piece| piece.eager.is_some())?;
+        registry.register_eager_pieces()?;
         Ok(registry)
     }
 
@@ -75,7 +85,7 @@ impl<M: Mapper> Registry<M> {
     /// A vCPU asks this before each entry to the guest.
     pub fn check(&self) -> Result<()> {
         match &*lock(&self.failure) {
-            Some(why) => Err(Error::Registration(why.clone())),
+            Some(why) => Err(Error::Ended(why.clone())),
             None => Ok(()),
         }
     }
@@ -100,18 +110,52 @@ impl<M: Mapper> Registry<M> {
                 *late_faults += 1;
                 Ok(())
             }
-            absent => self.register(&chunk.piece, absent),
+            absent => self.register(&chunk.piece, absent, When::Deferred),
         }
     }
 
     /// Like [`Self::fault`], for an address that is only a guess, and so may well be registered.
     pub fn ensure(&self, address: u64) -> Result<()> {
-        self.chunk_at(address).map_or(Ok(()), |chunk| self.register_once(chunk))
+        self.chunk_at(address).map_or(Ok(()), |chunk| self.register_once(chunk, When::Deferred))
     }
 
     /// Gives up on laziness, for when the hypervisor does not say what it is missing.
     pub fn ensure_all(&self) -> Result<()> {
-        self.register_all(|_| true)
+        self.chunks.iter().try_for_each(|chunk| self.register_once(chunk, When::Deferred))
+    }
+
+    /// Registers the RAM among `addresses` while the VM is paused, and returns it in whole pages.
+    pub fn register_ahead(&self, addresses: &[Range<u64>]) -> Result<Vec<Range<u64>>> {
+        let mut pages = Vec::new();
+        for wanted in addresses.iter().filter(|wanted| !wanted.is_empty()) {
+            let of = |chunk: &Chunk| chunk.piece.span.addresses();
+            let first = self.chunks.partition_point(|chunk| of(chunk).end <= wanted.start);
+            for chunk in self.chunks[first..].iter().take_while(|next| of(next).start < wanted.end)
+            {
+                self.register_once(chunk, When::BeforeResume)?;
+                let start = wanted.start.max(of(chunk).start) / PAGE * PAGE;
+                pages.push(start..wanted.end.min(of(chunk).end).next_multiple_of(PAGE));
+            }
+        }
+        Ok(pages)
+    }
+
+    /// Notes that the host took this long to supply one page.
+    pub fn count_first_touch(&self, time: Duration) {
+        lock(&self.report).first_touches.add(PAGE, time);
+    }
+
+    /// Ends the VM, and stops all of its vCPUs. The first error is the one that they all report.
+    pub fn end(&self, error: Error) -> Error {
+        let mut failure = lock(&self.failure);
+        if let Some(first) = &*failure {
+            return Error::Ended(first.clone());
+        }
+        *failure = Some(error.to_string());
+        drop(failure);
+        // Recorded first, so a vCPU either sees the failure before it enters, or is interrupted.
+        self.mapper.interrupt_vcpus();
+        error
     }
 
     /// Unregisters everything, and registers the eager pieces again. No vCPU may be running.
@@ -119,7 +163,7 @@ impl<M: Mapper> Registry<M> {
         for chunk in &self.chunks {
             self.unregister(chunk).map_err(|error| self.fail(error.to_string()))?;
         }
-        self.register_all(|piece| piece.eager.is_some())
+        self.register_eager_pieces()
     }
 
     fn chunk_at(&self, address: u64) -> Option<&Chunk> {
@@ -128,19 +172,19 @@ impl<M: Mapper> Registry<M> {
         chunk.piece.span.addresses().contains(&address).then_some(chunk)
     }
 
-    fn register_all(&self, wanted: impl Fn(&Piece) -> bool) -> Result<()> {
-        let mut chunks = self.chunks.iter().filter(|chunk| wanted(&chunk.piece));
-        chunks.try_for_each(|chunk| self.register_once(chunk))
+    fn register_eager_pieces(&self) -> Result<()> {
+        let mut chunks = self.chunks.iter().filter(|chunk| chunk.piece.eager.is_some());
+        chunks.try_for_each(|chunk| self.register_once(chunk, When::BeforeResume))
     }
 
-    fn register_once(&self, chunk: &Chunk) -> Result<()> {
+    fn register_once(&self, chunk: &Chunk, when: When) -> Result<()> {
         match &mut *lock(&chunk.state) {
             State::Registered { .. } => Ok(()),
-            absent => self.register(&chunk.piece, absent),
+            absent => self.register(&chunk.piece, absent, when),
         }
     }
 
-    fn register(&self, piece: &Piece, state: &mut State) -> Result<()> {
+    fn register(&self, piece: &Piece, state: &mut State, when: When) -> Result<()> {
         // A vCPU that waited for a registration that failed must not try it again.
         self.check()?;
         let start = Instant::now();
@@ -149,11 +193,11 @@ impl<M: Mapper> Registry<M> {
         let time = start.elapsed();
         *state = State::Registered { late_faults: 0 };
         let report = &mut *lock(&self.report);
-        let cost = match piece.eager {
-            Some(_) => &mut report.before_resume,
-            None => &mut report.deferred,
+        let cost = match when {
+            When::BeforeResume => &mut report.before_resume,
+            When::Deferred => &mut report.deferred,
         };
-        cost.add(piece, time);
+        cost.add(piece.bytes(), time);
         Ok(())
     }
 
@@ -166,12 +210,8 @@ impl<M: Mapper> Registry<M> {
         Ok(())
     }
 
-    /// Ends the VM. The first failure is the one that every vCPU reports.
     fn fail(&self, why: String) -> Error {
-        let why = lock(&self.failure).get_or_insert(why).clone();
-        // Recorded first, so a vCPU either sees the failure before it enters, or is interrupted.
-        self.mapper.interrupt_vcpus();
-        Error::Registration(why)
+        self.end(Error::Registration(why))
     }
 }
 

@@ -15,9 +15,12 @@ pub struct Report {
     pub before_resume: Cost,
     /// What was put off into the guest's execution.
     pub deferred: Cost,
+    /// Pages that were registered, and that the host had to supply when the guest touched them.
+    /// A Windows that has no exit for this supplies them unseen.
+    pub first_touches: Cost,
 }
 
-/// Calls that registered memory.
+/// Calls to the hypervisor, the memory that they covered, and the time that they took.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Cost {
     pub count: u64,
@@ -37,9 +40,9 @@ impl Report {
 }
 
 impl Cost {
-    pub(crate) fn add(&mut self, piece: &Piece, time: Duration) {
+    pub(crate) fn add(&mut self, bytes: u64, time: Duration) {
         self.count += 1;
-        self.bytes += piece.bytes();
+        self.bytes += bytes;
         self.time += time;
     }
 }

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
-use kvm_bindings::*;
 use windows_sys::Win32::System::Hypervisor::*;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::processor::Core;
+use crate::kvm::{Apic, Events, General, RunState, Segment, Special, Table, Xcrs, Xsave};
+use crate::processor::Core;
 
 const TSC: u32 = 0x10;
 const TSC_DEADLINE: u32 = 0x6e0;
@@ -21,18 +21,18 @@ const XSAVE_SIZE: usize = 11_008;
 
 /// What KVM moves as a whole.
 struct File {
-    general: kvm_regs,
-    special: kvm_sregs,
-    xcrs: kvm_xcrs,
-    events: kvm_vcpu_events,
+    general: General,
+    special: Special,
+    xcrs: Xcrs,
+    events: Events,
 }
 
 enum Place<'a> {
     Word(&'a mut u64),
-    Segment(&'a mut kvm_segment),
-    Table(&'a mut kvm_dtable),
-    Interruption(&'a mut kvm_vcpu_events),
-    Blocking(&'a mut kvm_vcpu_events),
+    Segment(&'a mut Segment),
+    Table(&'a mut Table),
+    Interruption(&'a mut Events),
+    Blocking(&'a mut Events),
     Activity,
     Msr(u32),
     Inert,
@@ -45,9 +45,8 @@ impl File {
         Ok(match name {
             WHvX64RegisterRax..=WHvX64RegisterRflags => {
                 // KVM orders the first eight otherwise.
-                let words: &mut [u64; 18] = zerocopy::transmute_mut!(g);
                 let at = index(WHvX64RegisterRax);
-                Place::Word(&mut words[*[0, 2, 3, 1, 6, 7, 4, 5].get(at).unwrap_or(&at)])
+                Place::Word(&mut g.0[*[0, 2, 3, 1, 6, 7, 4, 5].get(at).unwrap_or(&at)])
             }
             WHvX64RegisterEs => Place::Segment(&mut s.es),
             WHvX64RegisterCs => Place::Segment(&mut s.cs),
@@ -66,7 +65,7 @@ impl File {
             WHvX64RegisterCr8 => Place::Word(&mut s.cr8),
             WHvX64RegisterEfer => Place::Word(&mut s.efer),
             WHvX64RegisterApicBase => Place::Word(&mut s.apic_base),
-            WHvX64RegisterXCr0 => Place::Word(&mut xcrs.xcrs[0].value),
+            WHvX64RegisterXCr0 => Place::Word(&mut xcrs.xcr0),
             WHvX64RegisterTsc => Place::Msr(TSC),
             WHvX64RegisterTscDeadline => Place::Msr(TSC_DEADLINE),
             WHvRegisterPendingInterruption => Place::Interruption(events),
@@ -89,8 +88,8 @@ impl File {
 }
 
 /// The fields of a segment's attributes, each with its first bit and its width.
-fn attributes(segment: &mut kvm_segment) -> [(&mut u8, u32, u32); 8] {
-    let kvm_segment { type_, s, dpl, present, avl, l, db, g, .. } = segment;
+fn attributes(segment: &mut Segment) -> [(&mut u8, u32, u32); 8] {
+    let Segment { type_, s, dpl, present, avl, l, db, g, .. } = segment;
     [
         (type_, 0, 4),
         (s, 4, 1),
@@ -118,7 +117,7 @@ impl Core {
             return Ok(vec![held.rax().into(), 0]);
         }
         // Asking for this takes pending INITs, which change the rest.
-        let run_state = self.fd.get_mp_state()?.mp_state;
+        let run_state = self.vcpu.get::<RunState>()?;
         let mut file = self.file()?;
         let read = |name: &WHV_REGISTER_NAME| {
             Ok(match file.place(*name)? {
@@ -133,22 +132,21 @@ impl Core {
                 }
                 Place::Table(table) => u128::from(table.base) << 64 | u128::from(table.limit) << 48,
                 Place::Interruption(events) => {
-                    let interrupt = events.interrupt;
-                    let exception = events.exception;
-                    if exception.injected != 0 {
-                        let code = u128::from(exception.error_code) << 32
-                            | u128::from(exception.has_error_code) << 4;
-                        code | u128::from(exception.nr) << 16 | 3 << 1 | 1
+                    if events.exception_injected != 0 {
+                        let code = u128::from(events.error_code) << 32
+                            | u128::from(events.has_error_code) << 4;
+                        code | u128::from(events.exception_vector) << 16 | 3 << 1 | 1
                     } else {
-                        u128::from(interrupt.injected) * (u128::from(interrupt.nr) << 16 | 1)
+                        u128::from(events.interrupt_injected)
+                            * (u128::from(events.interrupt_vector) << 16 | 1)
                     }
                 }
                 Place::Blocking(events) => {
-                    u128::from(events.interrupt.shadow != 0) | u128::from(events.nmi.masked) << 1
+                    u128::from(events.interrupt_shadow != 0) | u128::from(events.nmi_masked) << 1
                 }
                 Place::Activity => match run_state {
-                    KVM_MP_STATE_RUNNABLE => 0,
-                    KVM_MP_STATE_HALTED => HALT_SUSPEND,
+                    RunState::RUNNABLE => 0,
+                    RunState::HALTED => HALT_SUSPEND,
                     _ => STARTUP_SUSPEND,
                 },
                 Place::Msr(index) => self.msr(index)?.into(),
@@ -178,40 +176,41 @@ impl Core {
                     table.base = bits(value, 64, 64);
                     table.limit = bits(value, 48, 16);
                 }
-                Place::Interruption(kvm_vcpu_events { interrupt, exception, .. }) => {
+                Place::Interruption(events) => {
                     let kind = value & 0xf;
                     let vector = bits(value, 16, 8);
-                    interrupt.injected = (kind == 1).into();
-                    interrupt.nr = vector;
-                    exception.injected = (kind == 7).into();
-                    exception.nr = vector;
-                    exception.has_error_code = bits(value, 4, 1);
-                    exception.error_code = bits(value, 32, 32);
+                    events.interrupt_injected = (kind == 1).into();
+                    events.interrupt_vector = vector;
+                    events.exception_injected = (kind == 7).into();
+                    events.exception_vector = vector;
+                    events.has_error_code = bits(value, 4, 1);
+                    events.error_code = bits(value, 32, 32);
                 }
                 Place::Blocking(events) => {
-                    events.interrupt.shadow = bits(value, 0, 1);
-                    events.nmi.masked = bits(value, 1, 1);
+                    events.interrupt_shadow = bits(value, 0, 1);
+                    events.nmi_masked = bits(value, 1, 1);
                 }
                 Place::Activity => activity = Some(value),
-                Place::Msr(index) => {
-                    msrs.push(kvm_msr_entry { index, data: value.try_into()?, reserved: 0 })
-                }
+                Place::Msr(index) => msrs.push((index, value.try_into()?)),
                 Place::Inert => _ = self.inert.insert(name, value),
             }
         }
         file.special.interrupt_bitmap = [0; 4];
-        self.fd.set_sregs(&file.special)?;
-        self.fd.set_regs(&file.general)?;
-        self.fd.set_xcrs(&file.xcrs)?;
-        self.fd.set_vcpu_events(&file.events)?;
-        ensure!(self.fd.set_msrs(&Msrs::from_entries(&msrs)?)? == msrs.len(), "an MSR is refused");
-        activity.map_or(Ok(()), |activity| self.set_activity(activity, &file))
+        let rflags = file.general.rflags();
+        self.vcpu.set(file.special)?;
+        self.vcpu.set(file.general)?;
+        self.vcpu.set(file.xcrs)?;
+        self.vcpu.set(file.events)?;
+        for (index, value) in msrs {
+            ensure!(self.vcpu.set_msr(index, value)?, "MSR {index:#x} is refused");
+        }
+        activity.map_or(Ok(()), |activity| self.set_activity(activity, rflags))
     }
 
     pub fn state(&self, kind: WHV_VIRTUAL_PROCESSOR_STATE_TYPE) -> Result<Vec<u8>> {
         let (mut state, size) = match kind {
-            APIC => (self.fd.get_lapic()?.as_bytes().to_vec(), APIC_SIZE),
-            XSAVE => (self.fd.get_xsave()?.as_bytes().to_vec(), XSAVE_SIZE),
+            APIC => (self.vcpu.get::<Apic>()?.as_bytes().to_vec(), APIC_SIZE),
+            XSAVE => (self.vcpu.get::<Xsave>()?.as_bytes().to_vec(), XSAVE_SIZE),
             _ => bail!("state {kind:#x} is not modelled"),
         };
         state.resize(size, 0);
@@ -220,39 +219,40 @@ impl Core {
 
     pub fn set_state(&self, kind: WHV_VIRTUAL_PROCESSOR_STATE_TYPE, state: &[u8]) -> Result<()> {
         match (kind, state.len()) {
-            (APIC, APIC_SIZE) => Ok(self.fd.set_lapic(&prefix(state)?)?),
-            // SAFETY: no feature is enabled that would make KVM read more than the struct.
-            (XSAVE, XSAVE_SIZE) => Ok(unsafe { self.fd.set_xsave(&prefix(state)?) }?),
+            (APIC, APIC_SIZE) => Ok(self.vcpu.set::<Apic>(prefix(state)?)?),
+            (XSAVE, XSAVE_SIZE) => Ok(self.vcpu.set::<Xsave>(prefix(state)?)?),
             _ => bail!("state {kind:#x} does not have {} bytes", state.len()),
         }
     }
 
-    fn set_activity(&self, activity: u128, file: &File) -> Result<()> {
-        let mp_state = match activity {
-            0 => KVM_MP_STATE_RUNNABLE,
-            STARTUP_SUSPEND => KVM_MP_STATE_UNINITIALIZED,
+    fn set_activity(&self, activity: u128, rflags: u64) -> Result<()> {
+        let run_state = match activity {
+            0 => RunState::RUNNABLE,
+            STARTUP_SUSPEND => RunState::UNINITIALIZED,
             HALT_SUSPEND => {
                 // `probe` halts with no interrupt in service, so any request is deliverable.
                 let requested = self.state(APIC)?[0x200..0x280].iter().any(|byte| *byte != 0);
-                let enabled = file.general.rflags & 1 << 9 != 0;
+                let enabled = rflags & 1 << 9 != 0;
                 ensure!(!(requested && enabled), "it would sleep through a restored interrupt");
-                KVM_MP_STATE_HALTED
+                RunState::HALTED
             }
             _ => bail!("activity {activity:#x} is not modelled"),
         };
-        Ok(self.fd.set_mp_state(kvm_mp_state { mp_state })?)
+        Ok(self.vcpu.set(run_state)?)
     }
 
     fn file(&self) -> Result<File> {
-        let general = self.fd.get_regs()?;
-        let special = self.fd.get_sregs()?;
-        Ok(File { general, special, xcrs: self.fd.get_xcrs()?, events: self.fd.get_vcpu_events()? })
+        let vcpu = &self.vcpu;
+        Ok(File {
+            general: vcpu.get()?,
+            special: vcpu.get()?,
+            xcrs: vcpu.get()?,
+            events: vcpu.get()?,
+        })
     }
 
     fn msr(&self, index: u32) -> Result<u64> {
-        let mut msrs = Msrs::from_entries(&[kvm_msr_entry { index, ..Default::default() }])?;
-        ensure!(self.fd.get_msrs(&mut msrs)? == 1, "MSR {index:#x} is refused");
-        Ok(msrs.as_slice()[0].data)
+        self.vcpu.msr(index)?.with_context(|| format!("MSR {index:#x} is refused"))
     }
 }
 

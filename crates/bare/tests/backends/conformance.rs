@@ -1,55 +1,57 @@
 //! What every back end must do alike, and WHP whether registration is eager or lazy.
 //!
-//! Each test runs `probe` on this host's hypervisor, and on Linux also on the WHP back end over the
-//! model. None has two VMs at once, which WHP does not allow in one process.
+//! Each test runs `probe`. None has two VMs at once, which WHP does not allow in one process.
 
 use std::ops::Range;
 
+use ramet_bare::{BareVm, Snapshot};
 use ramet_hypervisor::whp::Whp;
 use ramet_hypervisor::whp::lazy::{CHUNK, Eager, LOW_PREFIX, Options, Registration, Report};
 use ramet_hypervisor::{Hypervisor, Vm};
-use ramet_memory::{GROWTH_STEP, Layout, MMIO_HOLE};
-use ramet_probe::{PAGE_SIZE, Probe, address_of, expected_sum, page_at, page_bytes};
+use ramet_memory::{GROWTH_STEP, MMIO_HOLE};
+use ramet_probe::{PAGE_SIZE, address_of, expected_sum, page_at, page_bytes};
 use ramet_vmm::machine::Stop;
 use vm_memory::{Bytes, GuestAddress};
 
-use crate::rig::{self, BackEnd, Guest, Snapshot};
-use crate::{MIB, eventually, options};
+use crate::guest::{CHUNK_PAGES, FILLED, Guest, RAM, SEED, Warm, restore};
+use crate::{eventually, options};
 
-const SEED: u64 = 7;
-const RAM: u64 = 64 * MIB;
-const CHUNK_PAGES: u64 = CHUNK / PAGE_SIZE;
-pub const FILLED: Range<u64> = 0..16 * CHUNK_PAGES;
-
-/// Makes a module of tests for this host's hypervisor, and one for the WHP back end over the model.
+/// Makes a module of these tests for each back end. An attribute applies to KVM's.
 macro_rules! suite {
-    ($(#[$where_native:meta])? $module:ident: $($test:ident),* $(,)?) => {
+    ($(#[$where_kvm:meta])? $module:ident: $($test:ident),* $(,)?) => {
         mod $module {
-            $(#[$where_native])?
-            mod native {
+            $(#[$where_kvm])?
+            #[cfg(target_os = "linux")]
+            mod kvm {
                 $(#[test]
                 fn $test() {
-                    use crate::conformance::{ONE_VM, in_each_mode, $test};
-                    let _turn = ONE_VM.lock();
-                    in_each_mode(&crate::rig::native().unwrap(), $test);
+                    use crate::conformance::{in_each_mode, $test};
+                    in_each_mode(&ramet_bare::system_hypervisor().unwrap(), $test);
+                })*
+            }
+
+            mod whp {
+                $(#[test]
+                fn $test() {
+                    use crate::conformance::{in_each_mode, $test};
+                    crate::spy::with_whp(|whp| in_each_mode(&whp.hypervisor(), $test));
                 })*
             }
 
             #[cfg(target_os = "linux")]
-            mod whp_model {
+            mod whp_without_a_deadline_timer {
                 $(#[test]
                 fn $test() {
                     use crate::conformance::{in_each_mode, $test};
-                    let model = crate::model::Model::new();
-                    in_each_mode(&model.hypervisor(), $test);
-                    model.assert_all_released();
+                    crate::spy::with_whp(|whp| {
+                        whp.inner.state().lacks_deadline_timer = true;
+                        in_each_mode(&whp.hypervisor(), $test);
+                    });
                 })*
             }
         }
     };
 }
-
-static ONE_VM: std::sync::Mutex<()> = std::sync::Mutex::new(());
 
 suite![
     every_back_end:
@@ -63,47 +65,69 @@ suite![
     timers_and_sse_registers_survive_generations_of_snapshots,
     pausing_again_and_again_loses_no_write,
     a_rewind_forgets_an_edited_page_table,
+    a_long_chain_of_layers_holds_each_generations_pages,
 ];
 
 suite![
-    #[cfg(windows)]
+    #[cfg(false)]
     whp_only:
     a_first_access_registers_its_chunk_and_later_ones_do_not,
     a_write_to_read_only_memory_ends_the_vm_whether_or_not_it_was_read_first,
     an_unsupported_configuration_is_eager_and_says_why,
+    what_is_pre_faulted_costs_nothing_after_resume,
 ];
+
+/// A hypervisor, with what only WHP has: a choice of how RAM is registered.
+trait BackEnd: Hypervisor + Sized {
+    /// None if the back end has no such options.
+    fn with_options(&self, options: Options) -> Option<Self>;
+
+    fn registration(vm: &Self::Vm) -> Option<Report>;
+}
+
+impl BackEnd for Whp {
+    fn with_options(&self, options: Options) -> Option<Self> {
+        Some(Whp::with_options(self, options))
+    }
+
+    fn registration(vm: &Self::Vm) -> Option<Report> {
+        Some(vm.registration())
+    }
+}
+
+#[cfg(target_os = "linux")]
+impl BackEnd for ramet_hypervisor::kvm::Kvm {
+    fn with_options(&self, _: Options) -> Option<Self> {
+        None
+    }
+
+    fn registration(_: &Self::Vm) -> Option<Report> {
+        None
+    }
+}
 
 struct Case<'a, H> {
     hypervisor: &'a H,
     registration: Registration,
-    snapshot: &'a Snapshot,
-}
-
-/// A guest with four vCPUs, and a pattern in [`FILLED`].
-pub fn warm(hypervisor: &impl Hypervisor) -> Snapshot {
-    let layout = Layout { capacity: RAM + 32 * GROWTH_STEP, ..Layout::plain(RAM) };
-    let mut probe = rig::boot(hypervisor, layout, 4).unwrap();
-    assert_eq!(probe.info().unwrap().cpus, 4);
-    probe.fill(FILLED, SEED).unwrap();
-    probe.stream().snapshot().unwrap()
+    warm: &'a Warm,
 }
 
 fn in_each_mode<H: BackEnd>(hypervisor: &H, test: fn(&Case<H>)) {
-    let snapshot = &warm(hypervisor);
-    test(&Case { hypervisor, registration: Registration::Eager, snapshot });
+    let warm = &Warm::new(hypervisor);
+    test(&Case { hypervisor, registration: Registration::Eager, warm });
     if let Some(hypervisor) = &hypervisor.with_options(options(Registration::Lazy)) {
         println!("with lazy registration");
-        test(&Case { hypervisor, registration: Registration::Lazy, snapshot });
+        test(&Case { hypervisor, registration: Registration::Lazy, warm });
     }
 }
 
 impl<H: BackEnd> Case<'_, H> {
-    fn start(&self) -> Probe<Guest<H::Vm>> {
-        self.start_from(self.snapshot, 0)
+    fn start(&self) -> Guest<H::Vm> {
+        self.start_from(&self.warm.snapshot, 0)
     }
 
-    fn start_from(&self, snapshot: &Snapshot, added: u64) -> Probe<Guest<H::Vm>> {
-        snapshot.restore(self.hypervisor, added).unwrap()
+    fn start_from(&self, snapshot: &Snapshot, added: u64) -> Guest<H::Vm> {
+        restore(self.hypervisor, snapshot, added)
     }
 
     fn is_lazy(&self) -> bool {
@@ -112,7 +136,7 @@ impl<H: BackEnd> Case<'_, H> {
 
     /// Only WHP counts them.
     #[track_caller]
-    fn assert_chunks_touched(&self, probe: &mut Probe<Guest<H::Vm>>, chunks: u64) {
+    fn assert_chunks_touched(&self, probe: &mut Guest<H::Vm>, chunks: u64) {
         if let Some(Report { deferred, .. }) = H::registration(probe.stream().machine.vm()) {
             let expected = if self.is_lazy() { chunks } else { 0 };
             assert_eq!((deferred.count, deferred.bytes), (expected, expected * CHUNK));
@@ -124,7 +148,7 @@ fn page(address: u64) -> u64 {
     page_at(address).unwrap()
 }
 
-fn host_read(guest: &Guest<impl Vm>, addresses: Range<u64>) -> Vec<u8> {
+fn host_read(guest: &BareVm<impl Vm>, addresses: Range<u64>) -> Vec<u8> {
     let mut bytes = vec![0; usize::try_from(addresses.end - addresses.start).unwrap()];
     guest.ram.guest().read_slice(&mut bytes, GuestAddress(addresses.start)).unwrap();
     bytes
@@ -171,7 +195,7 @@ fn a_clones_writes_reach_neither_the_snapshot_nor_the_next_clone(case: &Case<imp
 fn added_memory_is_zero_and_private_on_both_sides_of_the_hole(case: &Case<impl BackEnd>) {
     let around = page(MMIO_HOLE.end) - CHUNK_PAGES..page(MMIO_HOLE.end) + CHUNK_PAGES;
     for seed in [1, 2] {
-        let mut probe = case.start_from(case.snapshot, 32 * GROWTH_STEP);
+        let mut probe = case.start_from(&case.warm.snapshot, 32 * GROWTH_STEP);
         assert_eq!(probe.check(around.clone(), 0).unwrap(), 0);
         probe.fill(around.clone(), seed).unwrap();
         assert_eq!(probe.check(around.clone(), seed).unwrap(), 0);
@@ -183,10 +207,10 @@ fn added_memory_is_zero_and_private_on_both_sides_of_the_hole(case: &Case<impl B
 fn an_expanded_clone_can_be_snapshotted_and_expanded_again(case: &Case<impl BackEnd>) {
     let first_step = page(GROWTH_STEP);
     let second_step = page(2 * GROWTH_STEP);
-    let mut probe = case.start_from(case.snapshot, GROWTH_STEP);
+    let mut probe = case.start_from(&case.warm.snapshot, GROWTH_STEP);
     probe.poke(first_step + 3, 4).unwrap();
     probe.poke(1, 0).unwrap();
-    let child = probe.stream().snapshot().unwrap();
+    let child = case.warm.save(&mut probe);
     drop(probe);
     let mut probe = case.start_from(&child, GROWTH_STEP);
     let seeds = [0, 1, first_step + 3, second_step].map(|page| probe.peek(page).unwrap());
@@ -208,7 +232,7 @@ fn a_write_to_read_only_memory_ends_the_vm_whether_or_not_it_was_read_first(case
     let protected = address_of(100)..address_of(101);
     for read_first in [false, true] {
         let options = Options { read_only: vec![protected.clone()], ..options(case.registration) };
-        let mut probe = case.snapshot.restore(&case.hypervisor.with_options(options), 0).unwrap();
+        let mut probe = restore(&case.hypervisor.with_options(options), &case.warm.snapshot, 0);
         for neighbour in [99, 101] {
             probe.poke(neighbour, 9).unwrap();
         }
@@ -231,7 +255,7 @@ fn an_access_beside_ram_goes_to_the_bus_and_registers_nothing(case: &Case<impl B
 }
 
 fn a_vm_ends_cleanly_untouched_touched_or_in_mid_fault(case: &Case<impl BackEnd>) {
-    let memory = |mut probe: Probe<Guest<_>>| std::sync::Arc::downgrade(&probe.stream().ram);
+    let memory = |mut probe: Guest<_>| std::sync::Arc::downgrade(&probe.stream().ram);
     assert!(memory(case.start()).upgrade().is_none());
     for _ in 0..5 {
         let mut probe = case.start();
@@ -246,7 +270,7 @@ fn timers_and_sse_registers_survive_generations_of_snapshots(case: &Case<impl Ba
     probe.watch_sse(5).unwrap();
     probe.timers(2_000_000).unwrap();
     for _ in 0..5 {
-        let snapshot = probe.stream().snapshot().unwrap();
+        let snapshot = case.warm.save(&mut probe);
         drop(probe);
         probe = case.start_from(&snapshot, 0);
         let before = probe.ticks().unwrap();
@@ -283,13 +307,13 @@ fn a_rewind_forgets_an_edited_page_table(case: &Case<impl BackEnd>) {
         let guest = probe.stream();
         guest.machine.pause();
         guest.ram.guest().write_slice(&low, GuestAddress(0)).unwrap();
-        guest.machine.rewind(&case.snapshot.state).unwrap();
+        guest.machine.rewind(case.warm.snapshot.state()).unwrap();
     }
 }
 
 fn an_unsupported_configuration_is_eager_and_says_why(case: &Case<Whp>) {
     let options = Options { prefaulted: true, ..options(case.registration) };
-    let mut probe = case.snapshot.restore(&case.hypervisor.with_options(options), 0).unwrap();
+    let mut probe = restore(&case.hypervisor.with_options(options), &case.warm.snapshot, 0);
     assert_eq!(probe.check(FILLED, SEED).unwrap(), 0);
     let why = match case.registration {
         Registration::Eager => None,
@@ -298,4 +322,28 @@ fn an_unsupported_configuration_is_eager_and_says_why(case: &Case<Whp>) {
     let report = probe.stream().machine.vm().registration();
     assert_eq!((report.registration, report.fallback), (Registration::Eager, why));
     assert_eq!((report.before_resume.bytes, report.deferred.count), (RAM, 0));
+}
+
+fn what_is_pre_faulted_costs_nothing_after_resume(case: &Case<Whp>) {
+    let mut probe = case.start();
+    let across_two_chunks = address_of(CHUNK_PAGES - 1) + 1..address_of(CHUNK_PAGES) + 1;
+    probe.stream().machine.pre_fault(&[across_two_chunks, RAM..u64::MAX, 9..9]);
+    let before_resume = probe.stream().machine.vm().registration().before_resume;
+    assert_eq!(before_resume.bytes, if case.is_lazy() { LOW_PREFIX + 2 * CHUNK } else { RAM });
+    assert_eq!(probe.check(CHUNK_PAGES - 1..CHUNK_PAGES + 1, SEED).unwrap(), 0);
+    case.assert_chunks_touched(&mut probe, 0);
+}
+
+/// Each run is long enough to be mapped, and none starts on a multiple of 64 KiB.
+fn a_long_chain_of_layers_holds_each_generations_pages(case: &Case<impl BackEnd>) {
+    let run = |generation: u64| generation * 400 + 3..generation * 400 + 130;
+    let mut snapshot = case.warm.snapshot.clone();
+    for generation in 1..=10 {
+        let mut probe = case.start_from(&snapshot, 0);
+        probe.fill(run(generation), 100 + generation).unwrap();
+        snapshot = case.warm.save(&mut probe);
+    }
+    let seed = |page| (1..=10).find(|at| run(*at).contains(&page)).map_or(SEED, |at| 100 + at);
+    let expected = expected_sum(FILLED.map(|page| (page, seed(page))));
+    assert_eq!(case.start_from(&snapshot, 0).sum(FILLED).unwrap(), expected);
 }

@@ -11,8 +11,8 @@ use windows_sys::Win32::System::Hypervisor::*;
 use windows_sys::core::HRESULT;
 use zerocopy::IntoBytes;
 
-use super::partition::{FEATURES, Partition};
-use super::{Model, Refusal, emulator};
+use crate::partition::{DEADLINE_TIMER, FEATURES, GPA_ACCESS_FAULT_EXIT, Partition};
+use crate::{Model, Refusal, call, emulator};
 
 /// Answers into a caller's buffer, or says how large it has to be.
 fn answer(value: &[u8], buffer: &mut [u8], written: &mut u32) -> Result<()> {
@@ -36,7 +36,11 @@ impl Model {
             WHvCapabilityCodeHypervisorPresent => vec![1],
             WHvCapabilityCodeFeatures => vec![0b1111],
             WHvCapabilityCodeProcessorVendor => vec![0],
-            WHvCapabilityCodeProcessorFeaturesBanks => vec![2, FEATURES[0], FEATURES[1]],
+            WHvCapabilityCodeProcessorFeaturesBanks => {
+                let hidden = if self.state().lacks_deadline_timer { DEADLINE_TIMER } else { 0 };
+                vec![2, FEATURES[0], FEATURES[1] & !hidden]
+            }
+            WHvCapabilityCodeExtendedVmExits => vec![GPA_ACCESS_FAULT_EXIT | 0b111],
             WHvCapabilityCodeProcessorXsaveFeatures => vec![FEATURES[2]],
             WHvCapabilityCodeProcessorClockFrequency => vec![3_000_000_000],
             _ => bail!(Refusal(WHV_E_UNKNOWN_CAPABILITY)),
@@ -45,7 +49,15 @@ impl Model {
 
     /// Handles are never used twice, so a stale one is noticed.
     fn new_handle(&self) -> usize {
-        self.state().calls.len()
+        let mut state = self.state();
+        state.last_handle += 1;
+        state.last_handle
+    }
+
+    fn check_registers_exist(&self, names: &[WHV_REGISTER_NAME]) -> Result<()> {
+        let missing = &self.state().missing_registers;
+        ensure!(!names.iter().any(|name| missing.contains(name)), Refusal(E_INVALIDARG));
+        Ok(())
     }
 
     fn emulator(&self, handle: *const c_void, context: *const c_void) -> Result<emulator::Call> {
@@ -65,16 +77,16 @@ impl Api for Model {
         // SAFETY: the caller lends `size` bytes, and a count.
         let (to, written) =
             unsafe { (from_raw_parts_mut(to.cast(), size as usize), &mut *written) };
-        self.call("WHvGetCapability", || {
+        call("WHvGetCapability", || {
             ensure!(size >= 8, "the buffer must hold 64 bits");
             answer(self.capability(code)?.as_bytes(), to, written)
         })
     }
 
     unsafe fn WHvCreatePartition(&self, partition: *mut isize) -> HRESULT {
-        self.call("WHvCreatePartition", || {
+        call("WHvCreatePartition", || {
             let handle = self.new_handle().cast_signed();
-            self.state().partitions.insert(handle, Arc::new(Partition::new()?));
+            self.state().partitions.insert(handle, Arc::<Partition>::default());
             // SAFETY: the caller lends room for a handle.
             unsafe { partition.write(handle) };
             Ok(())
@@ -90,26 +102,22 @@ impl Api for Model {
     ) -> HRESULT {
         // SAFETY: the caller lends `size` bytes.
         let value = unsafe { from_raw_parts(value.cast(), size as usize) };
-        self.call("WHvSetPartitionProperty", || {
-            self.partition(partition)?.set_property(code, value)
-        })
+        call("WHvSetPartitionProperty", || self.partition(partition)?.set_property(code, value))
     }
 
     unsafe fn WHvSetupPartition(&self, partition: isize) -> HRESULT {
-        self.call("WHvSetupPartition", || self.partition(partition)?.set_up())
+        call("WHvSetupPartition", || self.partition(partition)?.set_up())
     }
 
     unsafe fn WHvDeletePartition(&self, partition: isize) -> HRESULT {
-        self.call("WHvDeletePartition", || {
-            let mut state = self.state();
-            let partition =
-                state.partitions.remove(&partition).context("there is no such partition")?;
-            partition.check_end(&state.failed)
+        call("WHvDeletePartition", || {
+            let partition = self.state().partitions.remove(&partition);
+            partition.context("there is no such partition")?.check_backing()
         })
     }
 
     unsafe fn WHvSuspendPartitionTime(&self, partition: isize) -> HRESULT {
-        self.call("WHvSuspendPartitionTime", || self.partition(partition)?.suspend_time())
+        call("WHvSuspendPartitionTime", || self.partition(partition)?.suspend_time())
     }
 
     unsafe fn WHvMapGpaRange(
@@ -120,7 +128,7 @@ impl Api for Model {
         size: u64,
         flags: i32,
     ) -> HRESULT {
-        self.call("WHvMapGpaRange", || {
+        call("WHvMapGpaRange", || {
             let mut others = self.state().partitions.clone();
             others.remove(&partition);
             // A partition that could not be deleted has been given up, with no memory left in it.
@@ -132,7 +140,7 @@ impl Api for Model {
     }
 
     unsafe fn WHvUnmapGpaRange(&self, partition: isize, gpa: u64, size: u64) -> HRESULT {
-        self.call("WHvUnmapGpaRange", || self.partition(partition)?.unmap(gpa, size))
+        call("WHvUnmapGpaRange", || self.partition(partition)?.unmap(gpa, size))
     }
 
     unsafe fn WHvAdviseGpaRange(
@@ -146,16 +154,16 @@ impl Api for Model {
     ) -> HRESULT {
         // SAFETY: the caller lends `count` ranges.
         let ranges = unsafe { from_raw_parts(ranges, count as usize) };
-        self.call("WHvAdviseGpaRange", || {
+        call("WHvAdviseGpaRange", || {
             ensure!(
                 count > 0 && advice == WHvAdviseGpaRangeCodePopulate && size == 8,
                 "bad advice"
             );
             let partition = self.partition(partition)?;
-            let mapped =
-                |range: &WHV_MEMORY_RANGE_ENTRY| partition.find(range.GuestAddress).is_some();
-            ensure!(ranges.iter().all(mapped), "only what is mapped can be populated");
-            Ok(())
+            let addresses = |range: &WHV_MEMORY_RANGE_ENTRY| {
+                range.GuestAddress..range.GuestAddress + range.SizeInBytes
+            };
+            ranges.iter().try_for_each(|range| partition.populate(addresses(range)))
         })
     }
 
@@ -170,7 +178,7 @@ impl Api for Model {
     ) -> HRESULT {
         // SAFETY: the caller lends room for both results.
         let (code, gpa) = unsafe { (&mut (*result).ResultCode, &mut *gpa) };
-        self.call("WHvTranslateGva", || {
+        call("WHvTranslateGva", || {
             let partition = self.partition(partition)?;
             let state = self.state();
             drop(partition.processor(vp)?.stopped()?);
@@ -185,14 +193,14 @@ impl Api for Model {
     }
 
     unsafe fn WHvCreateVirtualProcessor(&self, partition: isize, vp: u32, flags: u32) -> HRESULT {
-        self.call("WHvCreateVirtualProcessor", || {
+        call("WHvCreateVirtualProcessor", || {
             ensure!(flags == 0, "the flags must be zero");
             self.partition(partition)?.create_processor(vp)
         })
     }
 
     unsafe fn WHvDeleteVirtualProcessor(&self, partition: isize, vp: u32) -> HRESULT {
-        self.call("WHvDeleteVirtualProcessor", || self.partition(partition)?.delete_processor(vp))
+        call("WHvDeleteVirtualProcessor", || self.partition(partition)?.delete_processor(vp))
     }
 
     unsafe fn WHvRunVirtualProcessor(
@@ -202,7 +210,7 @@ impl Api for Model {
         exit: *mut c_void,
         size: u32,
     ) -> HRESULT {
-        self.call("WHvRunVirtualProcessor", || {
+        call("WHvRunVirtualProcessor", || {
             ensure!(size == 224 && exit.addr().is_multiple_of(16), "that is no exit context");
             let partition = self.partition(partition)?;
             let scripted = self.state().script.pop_front();
@@ -219,7 +227,7 @@ impl Api for Model {
         vp: u32,
         flags: u32,
     ) -> HRESULT {
-        self.call("WHvCancelRunVirtualProcessor", || {
+        call("WHvCancelRunVirtualProcessor", || {
             ensure!(flags == 0, "the flags must be zero");
             self.partition(partition)?.processor(vp).map(|processor| processor.cancel())
         })
@@ -231,7 +239,7 @@ impl Api for Model {
         control: *const WHV_INTERRUPT_CONTROL,
         size: u32,
     ) -> HRESULT {
-        self.call("WHvRequestInterrupt", || {
+        call("WHvRequestInterrupt", || {
             ensure!(size == 16, "that is no interrupt control");
             // SAFETY: the caller lends one.
             self.partition(partition)?.interrupt(unsafe { &*control })
@@ -246,12 +254,13 @@ impl Api for Model {
         count: u32,
         values: *mut WHV_REGISTER_VALUE,
     ) -> HRESULT {
-        self.call("WHvGetVirtualProcessorRegisters", || {
+        call("WHvGetVirtualProcessorRegisters", || {
             let values = aligned(values)?;
             let count = count as usize;
             // SAFETY: the caller lends `count` of each.
             let (names, values) =
                 unsafe { (from_raw_parts(names, count), from_raw_parts_mut(values, count)) };
+            self.check_registers_exist(names)?;
             values.copy_from_slice(&self.partition(partition)?.registers(vp, names)?);
             Ok(())
         })
@@ -265,12 +274,13 @@ impl Api for Model {
         count: u32,
         values: *const WHV_REGISTER_VALUE,
     ) -> HRESULT {
-        self.call("WHvSetVirtualProcessorRegisters", || {
+        call("WHvSetVirtualProcessorRegisters", || {
             let values = aligned(values)?;
             let count = count as usize;
             // SAFETY: the caller lends `count` of each.
             let (names, values) =
                 unsafe { (from_raw_parts(names, count), from_raw_parts(values, count)) };
+            self.check_registers_exist(names)?;
             let registers = names.iter().copied().zip(values.iter().copied()).collect();
             self.partition(partition)?.set_registers(vp, &registers)
         })
@@ -288,7 +298,7 @@ impl Api for Model {
         // SAFETY: the caller lends `size` bytes, and a count.
         let (to, written) =
             unsafe { (from_raw_parts_mut(to.cast(), size as usize), &mut *written) };
-        self.call("WHvGetVirtualProcessorState", || {
+        call("WHvGetVirtualProcessorState", || {
             answer(&self.partition(partition)?.processor(vp)?.stopped()?.state(kind)?, to, written)
         })
     }
@@ -303,7 +313,7 @@ impl Api for Model {
     ) -> HRESULT {
         // SAFETY: the caller lends `size` bytes.
         let state = unsafe { from_raw_parts(state.cast(), size as usize) };
-        self.call("WHvSetVirtualProcessorState", || {
+        call("WHvSetVirtualProcessorState", || {
             self.partition(partition)?.processor(vp)?.stopped()?.set_state(kind, state)
         })
     }
@@ -315,7 +325,7 @@ impl Api for Model {
     ) -> HRESULT {
         // SAFETY: the caller lends the callbacks, and room for a handle.
         let (callbacks, emulator) = unsafe { (*callbacks, &mut *emulator) };
-        self.call("WHvEmulatorCreateEmulator", || {
+        call("WHvEmulatorCreateEmulator", || {
             ensure!(callbacks.Size as usize == size_of_val(&callbacks), "the size is wrong");
             *emulator = std::ptr::without_provenance_mut(self.new_handle());
             self.state().emulators.insert(emulator.addr(), callbacks);
@@ -324,7 +334,7 @@ impl Api for Model {
     }
 
     unsafe fn WHvEmulatorDestroyEmulator(&self, emulator: *const c_void) -> HRESULT {
-        self.call("WHvEmulatorDestroyEmulator", || {
+        call("WHvEmulatorDestroyEmulator", || {
             self.state()
                 .emulators
                 .remove(&emulator.addr())
@@ -343,7 +353,7 @@ impl Api for Model {
     ) -> HRESULT {
         // SAFETY: the caller lends the access, and room for a status.
         let (access, status) = unsafe { (&*access, &mut *status) };
-        self.call("WHvEmulatorTryIoEmulation", || {
+        call("WHvEmulatorTryIoEmulation", || {
             *status = emulator::status(self.emulator(emulator, context)?.string(access));
             Ok(())
         })
@@ -359,8 +369,8 @@ impl Api for Model {
     ) -> HRESULT {
         // SAFETY: the caller lends the access, and room for a status.
         let (access, status) = unsafe { (&*access, &mut *status) };
-        self.call("WHvEmulatorTryMmioEmulation", || {
-            let is_ram = self.newest().find(access.Gpa).is_some();
+        call("WHvEmulatorTryMmioEmulation", || {
+            let is_ram = self.state().partitions.values().any(|any| any.find(access.Gpa).is_some());
             ensure!(!is_ram, "a fault in RAM at {:#x} fell through to emulation", access.Gpa);
             *status = emulator::status(self.emulator(emulator, context)?.mov(access));
             Ok(())

@@ -8,7 +8,7 @@ use std::ffi::c_void;
 use windows_sys::Win32::System::Hypervisor::*;
 use windows_sys::core::HRESULT;
 
-use super::exits::INSTRUCTION_LENGTH;
+use crate::exits::INSTRUCTION_LENGTH;
 
 /// The bit of `WHV_EMULATOR_STATUS` that says how it went.
 #[derive(Clone, Copy)]

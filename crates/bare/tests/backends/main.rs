@@ -1,13 +1,14 @@
-//! One suite for every hypervisor back end, and the WHP back end against a model of its API.
+//! One suite for every hypervisor back end, and what only the WHP back end does.
+//!
+//! On Linux, WHP is the model. On Windows it is the system's own, which under Wine is the model too.
 
 mod conformance;
-#[cfg(target_os = "linux")]
-mod model;
-#[path = "../../examples/registration/rig.rs"]
-mod rig;
+mod first_chunk;
+mod guest;
+mod snapshots;
+mod spy;
 #[cfg(target_os = "linux")]
 mod whp_exits;
-#[cfg(target_os = "linux")]
 mod whp_failures;
 
 use std::time::{Duration, Instant};

@@ -3,22 +3,28 @@
 //! WHP exits before an instruction, and runs it again unless the caller has moved past it. KVM
 //! exits in the middle of one, and must be given its data. So the access is held: the same exit
 //! comes back until the caller retires it, or maps the memory. Then the model completes that one
-//! access from the backing. A page walk or a fetch cannot be held like this, and `probe` makes
-//! none outside the first 2 MiB.
+//! access from the backing.
+//!
+//! A fetch from memory that is not mapped fails in KVM before the instruction starts, so it can be
+//! tried again as it is. A page walk or an interrupt's delivery there becomes a fault of the
+//! guest's. The model catches a walk at its first table, by looking before the vCPU enters, and
+//! cannot catch the rest.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU8};
-use std::sync::{Mutex, MutexGuard, Once};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result, bail, ensure};
-use kvm_ioctls::{VcpuExit, VcpuFd};
+use linux_raw_sys::errno::{EAGAIN, EINTR, ENOMEM};
 use windows_sys::Win32::System::Hypervisor::*;
 
-use super::exits::{self, INSTRUCTION_LENGTH};
-use super::partition::Partition;
+use crate::exits::{self, INSTRUCTION_LENGTH};
+use crate::kvm::{Exit, General, RunPages, Special, Target, Vcpu};
+use crate::linux::{self, Errno};
+use crate::partition::Partition;
 
-const CANCEL_SIGNAL: i32 = libc::SIGUSR2;
+const PAGING: u64 = 1 << 31;
 /// What RAX seems to hold above an access's data.
 const UPPER_RAX: u64 = 0x5a5a_5a5a_5a5a_5a5a;
 
@@ -26,16 +32,18 @@ pub struct Processor {
     core: Mutex<Core>,
     cancelled: AtomicBool,
     /// The thread that is running it, or else zero.
-    thread: AtomicI32,
-    immediate_exit: AtomicPtr<u8>,
+    thread: AtomicUsize,
+    run_pages: Arc<RunPages>,
 }
 
 pub struct Core {
-    pub fd: VcpuFd,
+    pub vcpu: Vcpu,
     /// Registers that are kept, and that `probe` does not use.
     pub inert: BTreeMap<WHV_REGISTER_NAME, u128>,
     pub held: Option<Held>,
     shut_down: bool,
+    /// Whether KVM gave up on the instruction at RIP.
+    stuck: bool,
 }
 
 /// An access that KVM waits for.
@@ -47,23 +55,19 @@ pub struct Held {
     data: AtomicPtr<u8>,
 }
 
-#[derive(Clone, Copy)]
-enum Target {
-    Port(u16),
-    Memory(u64),
+/// Whether an access to memory that is mapped still waits for it to be populated.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Wait {
+    ForPopulating,
+    Never,
 }
 
 impl Processor {
-    pub fn new(mut fd: VcpuFd) -> Self {
-        extern "C" fn ignore(_: i32) {}
-        static HANDLER: Once = Once::new();
-        HANDLER.call_once(|| {
-            // SAFETY: the handler does nothing.
-            unsafe { libc::signal(CANCEL_SIGNAL, ignore as *const () as usize) };
-        });
-        let immediate_exit = AtomicPtr::new(&raw mut fd.get_kvm_run().immediate_exit);
-        let core = Mutex::new(Core { fd, inert: BTreeMap::new(), held: None, shut_down: false });
-        Self { core, cancelled: false.into(), thread: 0.into(), immediate_exit }
+    pub fn new(vcpu: Vcpu) -> Self {
+        let run_pages = vcpu.run.clone();
+        let core =
+            Core { vcpu, inert: BTreeMap::new(), held: None, shut_down: false, stuck: false };
+        Self { core: Mutex::new(core), cancelled: false.into(), thread: 0.into(), run_pages }
     }
 
     pub fn stopped(&self) -> Result<MutexGuard<'_, Core>> {
@@ -76,22 +80,28 @@ impl Processor {
 
     pub fn run(&self, partition: &Partition) -> Result<WHV_RUN_VP_EXIT_CONTEXT> {
         let mut core = self.stopped()?;
-        // SAFETY: the call has no arguments.
-        self.thread.store(unsafe { libc::gettid() }, SeqCst);
+        self.thread.store(linux::thread_id(), SeqCst);
         let mut next_exit = || loop {
-            core.retry(partition)?;
-            self.immediate_exit().store(0, SeqCst);
+            core.retry(partition, Wait::ForPopulating)?;
+            self.run_pages.immediate_exit().store(0, SeqCst);
             if self.cancelled.swap(false, SeqCst) {
                 return Ok(exits::plain(WHvRunVpExitReasonCanceled));
             }
-            if core.held.is_none() {
-                core.enter()?;
+            if let Some(held) = &core.held {
+                return Ok(held.exit(partition, false));
             }
+            if let Some(table) = core.unmapped_top_table(partition)? {
+                return Ok(exits::memory(table, WHvMemoryAccessRead, true));
+            }
+            core.enter()?;
             if core.shut_down {
                 return Ok(exits::plain(WHvRunVpExitReasonUnrecoverableException));
             }
+            if std::mem::take(&mut core.stuck) {
+                return Ok(exits::memory(core.next_fetch()?, WHvMemoryAccessExecute, true));
+            }
             if let Some(held) = &core.held {
-                return Ok(held.exit(partition));
+                return Ok(held.exit(partition, true));
             }
         };
         let exit = next_exit();
@@ -101,25 +111,18 @@ impl Processor {
 
     pub fn cancel(&self) {
         self.cancelled.store(true, SeqCst);
-        self.immediate_exit().store(1, SeqCst);
-        // SAFETY: this reaches only a thread of our own process, which handles the signal.
-        unsafe {
-            libc::syscall(libc::SYS_tgkill, libc::getpid(), self.thread.load(SeqCst), CANCEL_SIGNAL)
-        };
-    }
-
-    fn immediate_exit(&self) -> &AtomicU8 {
-        // SAFETY: it points into the run structure, which lives as long as `self.core`.
-        unsafe { AtomicU8::from_ptr(self.immediate_exit.load(SeqCst)) }
+        self.run_pages.immediate_exit().store(1, SeqCst);
+        linux::interrupt(self.thread.load(SeqCst));
     }
 }
 
 impl Core {
     /// Completes the held access from the backing, if its memory has been mapped since.
-    pub fn retry(&mut self, partition: &Partition) -> Result<()> {
+    pub fn retry(&mut self, partition: &Partition, wait: Wait) -> Result<()> {
         while let Some(held @ Held { target: Target::Memory(gpa), .. }) = &self.held
             && let Some(mapping) =
                 partition.find(*gpa).filter(|found| found.writable || !held.write)
+            && !(wait == Wait::ForPopulating && partition.awaits_populating(*gpa))
         {
             let backing = (mapping.host + usize::try_from(gpa - mapping.range.start)?) as *mut u8;
             let data = held.data.load(SeqCst);
@@ -148,34 +151,33 @@ impl Core {
     /// Lets KVM end the instruction, without going on to the next.
     fn finish(&mut self) -> Result<()> {
         self.held = None;
-        self.fd.set_kvm_immediate_exit(1);
+        self.vcpu.run.immediate_exit().store(1, SeqCst);
         self.enter()
     }
 
     fn enter(&mut self) -> Result<()> {
-        let (target, write, data): (_, _, *const [u8]) = match self.fd.run() {
-            Ok(VcpuExit::IoIn(port, data)) => (Target::Port(port), false, data),
-            Ok(VcpuExit::IoOut(port, data)) => (Target::Port(port), true, data),
-            Ok(VcpuExit::MmioRead(gpa, data)) => (Target::Memory(gpa), false, data),
-            Ok(VcpuExit::MmioWrite(gpa, data)) => (Target::Memory(gpa), true, data),
-            Ok(VcpuExit::Shutdown) => {
-                self.shut_down = true;
-                return Ok(());
+        match self.vcpu.run() {
+            Ok(Exit::Access { target, write, size, data }) => {
+                self.held = Some(Held { target, write, size, data: data.into() });
             }
-            Ok(exit) => bail!("the model cannot hold {exit:?}"),
+            Ok(Exit::Shutdown) => self.shut_down = true,
+            Ok(Exit::EmulationFailure) => self.stuck = true,
+            Ok(Exit::Other(reason)) => bail!("the model cannot hold KVM's exit {reason}"),
             // A signal during the first run shows as a lack of memory.
-            Err(error) if [libc::EINTR, libc::EAGAIN, libc::ENOMEM].contains(&error.errno()) => {
-                return Ok(());
-            }
+            Err(Errno(EINTR | EAGAIN | ENOMEM)) => {}
             Err(error) => bail!(error),
-        };
-        self.held = Some(Held {
-            target,
-            write,
-            size: data.len(),
-            data: data.cast_mut().cast::<u8>().into(),
-        });
+        }
         Ok(())
+    }
+
+    fn unmapped_top_table(&self, partition: &Partition) -> Result<Option<u64>> {
+        let Special { cr0, cr3, .. } = self.vcpu.get()?;
+        Ok((cr0 & PAGING != 0 && partition.find(cr3).is_none()).then_some(cr3))
+    }
+
+    fn next_fetch(&self) -> Result<u64> {
+        let rip = self.vcpu.get::<General>()?.rip();
+        self.vcpu.translate(rip)?.with_context(|| format!("KVM cannot go on at {rip:#x}"))
     }
 }
 
@@ -190,14 +192,18 @@ impl Held {
         u64::from_le_bytes(rax)
     }
 
-    fn exit(&self, partition: &Partition) -> WHV_RUN_VP_EXIT_CONTEXT {
+    /// `is_new` says that KVM has only just made the access. If its memory has been mapped since KVM
+    /// looked, it is then a fault that lost a race.
+    fn exit(&self, partition: &Partition, is_new: bool) -> WHV_RUN_VP_EXIT_CONTEXT {
         let size = u8::try_from(self.size).unwrap();
         match self.target {
             Target::Port(port) => exits::port(port, self.write, size.into(), self.rax()),
             Target::Memory(gpa) => {
-                // If it has been mapped since KVM looked, this is a fault that lost a race.
-                let denied = partition.find(gpa).is_some_and(|found| self.write && !found.writable);
-                let mut exit = exits::memory(gpa, self.write.into(), !denied);
+                let unmapped = match partition.find(gpa) {
+                    Some(found) => is_new && (found.writable || !self.write),
+                    None => true,
+                };
+                let mut exit = exits::memory(gpa, self.write.into(), unmapped);
                 exit.Anonymous.MemoryAccess.InstructionByteCount = 1;
                 exit.Anonymous.MemoryAccess.InstructionBytes = [size; 16];
                 exit

@@ -5,26 +5,26 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::{Context, Result, bail, ensure};
-use kvm_bindings::{
-    KVM_CAP_SPLIT_IRQCHIP, KVM_MAX_CPUID_ENTRIES, KVM_MEM_READONLY, kvm_enable_cap, kvm_msi,
-    kvm_userspace_memory_region,
-};
-use kvm_ioctls::{Kvm, VmFd};
 use windows_sys::Win32::System::Hypervisor::*;
 use zerocopy::FromBytes;
 
-use super::lock;
-use super::processor::Processor;
+use crate::kvm::{SLOT_READ_ONLY, Slot, Vm};
+use crate::processor::{Processor, Wait};
+use crate::{linux, lock};
 
+pub const DEADLINE_TIMER: u64 = 1 << 17;
 /// RDTSCP and IBRS; CET and the TSC-deadline timer; XSAVE with supervisor state.
-pub const FEATURES: [u64; 3] = [1 << 38 | 1 << 44, 1 << 8 | 1 << 17, 1 | 1 << 12];
+pub const FEATURES: [u64; 3] = [1 << 38 | 1 << 44, 1 << 8 | DEADLINE_TIMER, 1 | 1 << 12];
+pub const GPA_ACCESS_FAULT_EXIT: u64 = 1 << 14;
 
+#[derive(Default)]
 pub struct Partition {
-    kvm: Kvm,
     properties: Mutex<BTreeMap<WHV_PARTITION_PROPERTY_CODE, Vec<u8>>>,
     /// Exists once the partition is set up.
-    vm: OnceLock<VmFd>,
+    vm: OnceLock<Vm>,
     mappings: Mutex<Vec<Mapping>>,
+    /// What has been populated since it was mapped.
+    populated: Mutex<Vec<Range<u64>>>,
     processors: Mutex<BTreeMap<u32, Arc<Processor>>>,
     /// The TSC, while time is suspended.
     suspended_at: Mutex<Option<u64>>,
@@ -41,25 +41,26 @@ pub struct Mapping {
 impl Mapping {
     fn check_backing(&self) -> Result<()> {
         let size = usize::try_from(self.range.end - self.range.start)?;
-        // SAFETY: with this flag the call changes nothing, and only fails on unmapped addresses.
-        let result = unsafe { libc::msync(self.host as *mut _, size, libc::MS_ASYNC) };
-        ensure!(result == 0, "the memory behind {:#x?} has been freed", self.range);
+        let range = &self.range;
+        ensure!(linux::is_mapped(self.host, size), "the memory behind {range:#x?} has been freed");
+        #[cfg(windows)]
+        ensure!(
+            crate::wine::allocation_of(self.host)
+                == crate::wine::allocation_of(self.host + size - 1),
+            "{range:#x?} spans two allocations"
+        );
         Ok(())
     }
 }
 
 impl Partition {
-    pub fn new() -> Result<Self> {
-        let (properties, vm, mappings, processors, suspended_at) = Default::default();
-        Ok(Self { kvm: Kvm::new()?, properties, vm, mappings, processors, suspended_at })
-    }
-
     pub fn set_property(&self, code: WHV_PARTITION_PROPERTY_CODE, value: &[u8]) -> Result<()> {
         ensure!(self.vm.get().is_none(), "the partition is set up already");
         let size = match code {
             WHvPartitionPropertyCodeProcessorCount
             | WHvPartitionPropertyCodeLocalApicEmulationMode => 4,
             WHvPartitionPropertyCodeProcessorXsaveFeatures
+            | WHvPartitionPropertyCodeExtendedVmExits
             | WHvPartitionPropertyCodeProcessorClockFrequency => 8,
             WHvPartitionPropertyCodeProcessorFeaturesBanks => 24,
             _ => bail!("property {code:#x} is not modelled"),
@@ -86,24 +87,12 @@ impl Partition {
         );
         ensure!(second & 1 << 8 == 0, "CET is offered, and the model has no way to save its state");
 
-        let vm = self.kvm.create_vm()?;
-        vm.set_tss_address(0xfffb_d000)?;
-        let args = [24, 0, 0, 0];
-        vm.enable_cap(&kvm_enable_cap { cap: KVM_CAP_SPLIT_IRQCHIP, args, ..Default::default() })?;
+        let vm = Vm::new(self.has_deadline_timer())?;
         self.vm.set(vm).ok().context("the partition is set up already")
     }
 
-    /// Whatever is left must be something whose release was among the `failed` calls.
-    pub fn check_end(&self, failed: &[&str]) -> Result<()> {
-        lock(&self.mappings).iter().try_for_each(Mapping::check_backing)?;
-        let mapped = self.mapped();
-        ensure!(
-            mapped.is_empty() || failed.contains(&"WHvUnmapGpaRange"),
-            "{mapped:#x?} is mapped"
-        );
-        let excused = failed.contains(&"WHvDeleteVirtualProcessor");
-        ensure!(lock(&self.processors).is_empty() || excused, "processors are left");
-        Ok(())
+    pub fn check_backing(&self) -> Result<()> {
+        lock(&self.mappings).iter().try_for_each(Mapping::check_backing)
     }
 
     pub fn map(&self, host: usize, gpa: u64, size: u64, flags: i32) -> Result<()> {
@@ -127,7 +116,22 @@ impl Partition {
         let mapping =
             mappings.remove(index.with_context(|| format!("{gpa:#x} was not mapped so"))?);
         mapping.check_backing()?;
+        lock(&self.populated).retain(|range| !mapping.range.contains(&range.start));
         self.set_slot(&mapping, 0)
+    }
+
+    pub fn populate(&self, range: Range<u64>) -> Result<()> {
+        let is_mapped = |page| self.find(page).is_some();
+        ensure!(range.clone().step_by(4096).all(is_mapped), "only what is mapped can be populated");
+        lock(&self.populated).push(range);
+        Ok(())
+    }
+
+    /// Whether an access to this mapped address has to wait for the caller to populate it.
+    pub fn awaits_populating(&self, gpa: u64) -> bool {
+        let exits: u64 = self.property(WHvPartitionPropertyCodeExtendedVmExits).unwrap_or(0);
+        exits & GPA_ACCESS_FAULT_EXIT != 0
+            && !lock(&self.populated).iter().any(|range| range.contains(&gpa))
     }
 
     pub fn find(&self, gpa: u64) -> Option<Mapping> {
@@ -142,14 +146,7 @@ impl Partition {
     pub fn create_processor(&self, vp: u32) -> Result<()> {
         let count = self.property::<u32>(WHvPartitionPropertyCodeProcessorCount);
         ensure!(count.is_some_and(|count| vp < count), "processor {vp} is past the count");
-        let fd = self.vm()?.create_vcpu(vp.into())?;
-        let mut cpuid = self.kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?;
-        const TSC_DEADLINE: u32 = 1 << 24;
-        if let Some(leaf) = cpuid.as_mut_slice().iter_mut().find(|leaf| leaf.function == 1) {
-            leaf.ecx |= TSC_DEADLINE;
-        }
-        fd.set_cpuid2(&cpuid)?;
-        lock(&self.processors).insert(vp, Arc::new(Processor::new(fd)));
+        lock(&self.processors).insert(vp, Arc::new(Processor::new(self.vm()?.create_vcpu(vp)?)));
         Ok(())
     }
 
@@ -162,7 +159,7 @@ impl Partition {
         lock(&self.processors).get(&vp).cloned().context("there is no such processor")
     }
 
-    pub fn all_stopped(&self) -> bool {
+    fn all_stopped(&self) -> bool {
         lock(&self.processors).values().all(|processor| !processor.is_running())
     }
 
@@ -189,9 +186,10 @@ impl Partition {
                 lock(&self.suspended_at).context("the TSC is read on the run")?.into(),
             ]);
         }
+        self.check_offered(names.iter())?;
         let processor = self.processor(vp)?;
         let mut core = processor.stopped()?;
-        core.retry(self)?;
+        core.retry(self, Wait::Never)?;
         core.registers(names)
     }
 
@@ -201,9 +199,10 @@ impl Partition {
             *suspended_at.as_mut().context("time runs on, so the TSCs would differ")? =
                 (*tsc).try_into()?;
         }
+        self.check_offered(values.keys())?;
         let processor = self.processor(vp)?;
         let mut core = processor.stopped()?;
-        core.retry(self)?;
+        core.retry(self, Wait::Never)?;
         if core.retire(values)? { Ok(()) } else { core.set_registers(values) }
     }
 
@@ -213,25 +212,35 @@ impl Partition {
         let logical = bits >> 8 & 0xf;
         let level = bits >> 12;
         ensure!(kind <= 6 && logical <= 1 && level <= 1, "bad interrupt control {bits:#x}");
-        let address_lo = 0xfee0_0000 | control.Destination << 12 | logical << 2;
+        let address = 0xfee0_0000 | control.Destination << 12 | logical << 2;
         let data = control.Vector | kind << 8 | level << 15;
-        self.vm()?.signal_msi(kvm_msi { address_lo, data, ..Default::default() })?;
+        Ok(self.vm()?.signal_msi(address, data)?)
+    }
+
+    fn has_deadline_timer(&self) -> bool {
+        let banks = self.property(WHvPartitionPropertyCodeProcessorFeaturesBanks);
+        banks.is_some_and(|[_, _, second]: [u64; 3]| second & DEADLINE_TIMER != 0)
+    }
+
+    fn check_offered<'a>(&self, mut names: impl Iterator<Item = &'a i32>) -> Result<()> {
+        let names_deadline = names.any(|name| *name == WHvX64RegisterTscDeadline);
+        ensure!(self.has_deadline_timer() || !names_deadline, "there is no TSC-deadline timer");
         Ok(())
     }
 
-    fn vm(&self) -> Result<&VmFd> {
+    fn vm(&self) -> Result<&Vm> {
         self.vm.get().context("the partition is not set up")
     }
 
     fn set_slot(&self, mapping: &Mapping, size: u64) -> Result<()> {
-        let region = kvm_userspace_memory_region {
-            slot: mapping.slot,
-            flags: if mapping.writable { 0 } else { KVM_MEM_READONLY },
-            guest_phys_addr: mapping.range.start,
-            memory_size: size,
-            userspace_addr: mapping.host as u64,
+        let slot = Slot {
+            index: mapping.slot,
+            flags: if mapping.writable { 0 } else { SLOT_READ_ONLY },
+            address: mapping.range.start,
+            size,
+            host: mapping.host as u64,
         };
         // SAFETY: whoever maps memory keeps it until it is unmapped, which the model checks.
-        Ok(unsafe { self.vm()?.set_user_memory_region(region) }?)
+        Ok(unsafe { self.vm()?.set_slot(slot) }?)
     }
 }
