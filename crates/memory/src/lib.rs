@@ -4,6 +4,7 @@
 //! A [`Layout`] says where in the guest's address space each part appears. A [`Ram`] is made with
 //! its final mapping, and offers no way to change it.
 
+mod blocks;
 mod error;
 #[cfg(any(target_os = "linux", feature = "fuzzing"))]
 mod hint;
@@ -17,7 +18,6 @@ mod plan;
 mod ram;
 mod restore;
 mod restore_mode;
-#[cfg(any(target_os = "linux", feature = "fuzzing"))]
 mod runs;
 #[cfg(windows)]
 mod windows;

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 /// Adds a run that comes after all of `runs`, joined to the last if they touch.
+#[cfg(any(target_os = "linux", feature = "fuzzing"))]
 pub fn append(runs: &mut Vec<Range<u64>>, pages: Range<u64>) {
     match runs.last_mut() {
         Some(last) if last.end == pages.start => last.end = pages.end,
@@ -11,7 +12,6 @@ pub fn append(runs: &mut Vec<Range<u64>>, pages: Range<u64>) {
 }
 
 /// The parts of `runs` that `removed` does not cover. Both are in ascending order.
-#[cfg(any(target_os = "linux", test))]
 pub fn difference(runs: &[Range<u64>], removed: &[Range<u64>]) -> Vec<Range<u64>> {
     let mut left = Vec::new();
     let mut removed = removed.iter().peekable();

@@ -1,10 +1,12 @@
 //! Maps a snapshot's layers as RAM, private and copy-on-write.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use linux_raw_sys::general::{RAMFS_MAGIC, TMPFS_MAGIC};
-use ramet_snapshot::{BATCH_PAGES, Chain, Layer, Source};
+use ramet_snapshot::{Chain, Layer, Source};
 
+use crate::blocks::zero_blocks;
 use crate::error::{Error, Result};
 use crate::layout::Layout;
 use crate::mapping::Mapping;
@@ -15,7 +17,6 @@ use crate::plan::MappingPlan;
 pub struct MappedSnapshot {
     chain: Arc<Chain>,
     plan: MappingPlan,
-    holes_take_room: bool,
 }
 
 impl MappedSnapshot {
@@ -25,12 +26,16 @@ impl MappedSnapshot {
             true => MappingPlan::around_holes(&chain),
             false => MappingPlan::new(&chain, u64::MAX).ok_or(Error::Scattered)?,
         };
-        Ok(Self { chain, plan, holes_take_room })
+        Ok(Self { chain, plan })
     }
 
     /// The pages that [`Self::map`] copies in. Dropping one would not bring its data back.
     pub fn copied_pages(&self) -> PageSet {
         self.plan.copied.iter().map(|extent| extent.pages.clone()).collect()
+    }
+
+    pub fn is_zero(&self, block: &Range<u64>) -> bool {
+        !zero_blocks(&self.chain, block.clone()).is_empty()
     }
 
     pub fn map(&self, layout: &Layout) -> Result<Mapping> {
@@ -47,14 +52,6 @@ impl MappedSnapshot {
             mapping.overlay(&extent.pages, file)?;
         }
         mapping.apply_thp_policy(layout);
-        if self.holes_take_room {
-            // A write to a hole then costs the clone one small page, as it does over a mapped file.
-            for extent in self.chain.extents(0..layers[0].pages()) {
-                if !extent.is_stored() && extent.count() >= BATCH_PAGES {
-                    mapping.forbid_huge_pages(&extent.pages);
-                }
-            }
-        }
         for extent in &self.plan.copied {
             self.chain.read(extent.pages.start, mapping.bytes_mut(&extent.pages))?;
         }

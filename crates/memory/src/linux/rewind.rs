@@ -3,7 +3,10 @@
 
 use std::collections::BTreeMap;
 
+use ramet_snapshot::batches;
+
 use super::mapped_snapshot::MappedSnapshot;
+use crate::blocks::block_of;
 use crate::error::Result;
 use crate::mapping::Mapping;
 use crate::page_set::PageSet;
@@ -65,6 +68,13 @@ impl Rewinder {
             }
             true
         });
+        // A write to a zero block brought in all of it, though only one page may have been listed.
+        let blocks: PageSet = dropped.ranges().flatten().map(block_of).collect();
+        for block in blocks.ranges().flat_map(batches) {
+            if kept.range(block.clone()).next().is_none() && snapshot.is_zero(&block) {
+                dropped.insert(block);
+            }
+        }
         for pages in dropped.ranges() {
             ram.mapping.discard(&pages);
         }

@@ -12,9 +12,12 @@ use fastrand::Rng;
 use ramet_snapshot::stream::{Baseline, PageWriter};
 use ramet_snapshot::{BATCH_PAGES, Chain, Layer, LayerWriter, PAGE_SIZE, Placement, bytes_in};
 
+use super::pagemap::Pagemap;
 use super::restore::Restored;
 use super::tracker::RamTracker;
+use crate::blocks::block_of;
 use crate::layout::Layout;
+use crate::plan::MappingPlan;
 use crate::ram::Ram;
 use crate::restore::Restore;
 use crate::restore_mode::RestoreMode;
@@ -152,9 +155,13 @@ fn check_against_a_full_copy(mode: Option<RestoreMode>, folder: &Path, seed: u64
     let mut first = Snapshot::default();
     let (ram, mut tracker) = match mode {
         Some(mode) => {
-            for _layer in 0..3 {
+            for layer in 0..3 {
                 for _ in 0..12 {
                     expected[in_bytes(&some_pages(&mut random))].fill(some_byte(&mut random));
+                }
+                // Often the last layer empties a block, which then becomes anonymous memory.
+                if layer == 2 && !seed.is_multiple_of(3) {
+                    expected[in_bytes(&block_of(random.u64(..USED)))].fill(0);
                 }
                 first = first.with_contents(folder, &expected);
             }
@@ -258,4 +265,41 @@ fn a_snapshot_on_tmpfs_with_more_runs_than_mappings_is_exact_and_does_not_grow()
     unsafe { tracker.rewind(None) }.unwrap();
     assert_same_pages(bytes_of(&ram, &all), &contents, "rewound");
     assert_eq!(blocks(), before);
+}
+
+#[test]
+fn the_largest_runs_of_zero_blocks_are_anonymous_within_the_bound_on_mappings() {
+    let blocks = Layout::plain(RAM_BYTES).pages() / BATCH_PAGES;
+    let mut contents = vec![0; bytes_in(blocks * BATCH_PAGES)];
+    // One page in every second block, but for the last four.
+    for block in (0..blocks - 4).step_by(2) {
+        contents[bytes_in(block * BATCH_PAGES + 5)] = 1;
+    }
+    let base = Snapshot::default().with_contents(Path::new(TMPFS), &contents);
+    for run in 0..40 {
+        contents[in_bytes(&(10 + run * 10..15 + run * 10))].fill(2);
+    }
+    let plan = MappingPlan::new(&base.with_contents(Path::new(TMPFS), &contents).chain(), u64::MAX);
+    let MappingPlan { mapped, copied, .. } = plan.unwrap();
+    let zeros: Vec<_> = mapped.iter().filter(|extent| !extent.is_stored()).collect();
+    assert_eq!((zeros.len(), mapped.len(), copied.len()), (12, 31, 21));
+    assert_eq!(zeros[11].pages, (blocks - 5) * BATCH_PAGES..blocks * BATCH_PAGES);
+}
+
+#[test]
+fn rewinds_give_back_the_whole_of_a_zero_block_that_is_no_longer_written() {
+    let program = std::env::current_exe().unwrap();
+    let snapshot = Snapshot::default().with_contents(program.parent().unwrap(), &[1; PAGE_SIZE]);
+    let (ram, mut tracker) = snapshot.restore(RestoreMode::Mmap);
+    for episode in 1..=30 {
+        // As a huge page does, this brings in the whole block. The dirty log lists only one page.
+        let block = block_of(episode * BATCH_PAGES);
+        bytes_of(&ram, &block).fill(0);
+        bytes_of(&ram, &block)[0] = 1;
+        // SAFETY: nothing else uses the RAM.
+        unsafe { tracker.rewind(Some(vec![block.start])) }.unwrap();
+    }
+    let private = Pagemap::open().unwrap().anonymous(&ram.mapping).unwrap().private;
+    let pages: u64 = private.iter().map(|run| run.end - run.start).sum();
+    assert!(pages <= 9 * BATCH_PAGES, "{pages} pages are private");
 }

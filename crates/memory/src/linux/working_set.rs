@@ -15,6 +15,7 @@ use rustix::mm::Advice;
 
 use super::pagemap::Pagemap;
 use super::userfault::Userfault;
+use crate::blocks::zero_blocks;
 use crate::hint::{Footprint, Hint, MAX_COPIED, Touched};
 use crate::page_set::PageSet;
 use crate::ram::Ram;
@@ -120,11 +121,23 @@ impl WorkingSet {
             let fits = hint.footprint.fits(self.footprint(hint, &private));
             return if fits { Ok(()) } else { self.file.set_len(0) };
         }
-        let hint = Hint::new(&self.pagemap.mapped(&self.ram.mapping)?, &self.waking, &private);
+        let hint = Hint::new(&self.touched_one_by_one()?, &self.waking, &private);
         let bytes = Hint { footprint: self.footprint(&hint, &private), ..hint }.to_bytes();
         // Two that write at once fail the checksum, and the next clone learns again.
         self.file.write_all_at(&bytes, 0)?;
         self.file.set_len(bytes.len() as u64)
+    }
+
+    /// Leaves out the zero blocks that came in whole. Each took one fault, and would use up an
+    /// eighth of what a hint may copy.
+    fn touched_one_by_one(&self) -> io::Result<PageSet> {
+        let mut touched = self.pagemap.mapped(&self.ram.mapping)?;
+        let whole: Vec<_> =
+            touched.ranges().flat_map(|run| zero_blocks(&self.chain, run)).collect();
+        for blocks in whole {
+            touched.remove(blocks);
+        }
+        Ok(touched)
     }
 
     fn addresses(&self, stage: fn(&Hint) -> &Touched) -> Vec<Range<u64>> {
