@@ -18,7 +18,7 @@ pub const PROBE_TIMEOUT: Duration = Duration::from_secs(20);
 pub const CGROUPS: &str = "/sys/fs/cgroup";
 /// The mounts that all others but the root and the identity files lie under.
 pub const TOP_MOUNTS: [&str; 4] = ["/dev", "/proc", "/sys", "/run"];
-const DISK: &str = "/dev/vda";
+pub const DISK: &str = "/dev/vda";
 const NEW_ROOT: &str = "/disk";
 const NO_SUID_OR_DEVICES: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 

@@ -8,7 +8,6 @@ use ramet_core::{Context, Error, Name, Result};
 use ramet_devices::{Disk, OverlayLifetime};
 use ramet_snapshot::Chain;
 use ramet_snapshot::stream::Baseline;
-use ramet_store::IfTaken;
 
 use crate::launch::Launched;
 use crate::locked::LockedVm;
@@ -16,7 +15,7 @@ use crate::node::Node;
 use crate::options::{NewVm, Product, Teardown};
 use crate::state::Lifetime;
 use crate::vm::{OVERLAY, Vm};
-use crate::{boot, capture, lifecycle};
+use crate::{boot, lifecycle, preload};
 
 /// The guest may have gigabytes of an image to write out.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(600);
@@ -35,7 +34,7 @@ pub fn build(
         let vm = LockedVm::lock(node, &name)?;
         match product {
             Product::Disk(disk) => publish_disk(&vm, disk),
-            Product::Template(template) => capture::save(vm, template, IfTaken::Replace),
+            Product::Template(template) => preload::save_new_template(vm, template),
         }
     });
     // What is left after a failure here, the next `ls` or `gc` removes.

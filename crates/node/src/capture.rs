@@ -10,14 +10,17 @@ use std::time::{Duration, SystemTime};
 
 use ramet_core::{Context, Error, Id, Name, Result, failpoint};
 use ramet_memory::{COPY_BUDGET, RestoreMode};
+use ramet_protocol::FLUSH_VERSION;
 use ramet_protocol::ipc::Fd;
-use ramet_protocol::service::{Event, Exec, Exit, Service};
-use ramet_protocol::{FLUSH_VERSION, wire};
+use ramet_protocol::service::Exec;
 use ramet_snapshot::PAGE;
-use ramet_store::{IfTaken, LayerFiles, Layers, MANIFEST, Manifest, Pages, Snapshot, Staging};
+use ramet_store::{
+    Folder, IfTaken, LayerFiles, Layers, MANIFEST, Manifest, Pages, Snapshot, Staging,
+};
 use ramet_vmm::api::{self, FLUSH_TIMEOUT, Request};
 use ramet_vmm::stopwatch::micros;
 
+use crate::guest_command;
 use crate::info::VmInfo;
 use crate::locked::LockedVm;
 use crate::record::Ancestor;
@@ -41,7 +44,17 @@ pub struct Captured {
     pub staging: Staging,
 }
 
-pub fn save(mut vm: LockedVm, name: &Name, if_taken: IfTaken) -> Result<()> {
+pub fn save(vm: LockedVm, name: &Name, if_taken: IfTaken) -> Result<()> {
+    save_with(vm, name, if_taken, |_| Ok(()))
+}
+
+/// Like [`save`], and `add_files` gets the snapshot's folder before it is published.
+pub fn save_with(
+    mut vm: LockedVm,
+    name: &Name,
+    if_taken: IfTaken,
+    add_files: impl FnOnce(&Folder) -> ramet_snapshot::Result<()>,
+) -> Result<()> {
     let snapshots = &vm.node.store.snapshots;
     vm.permit(Action::Capture)?;
     snapshots.check_name(name, if_taken)?;
@@ -52,6 +65,7 @@ pub fn save(mut vm: LockedVm, name: &Name, if_taken: IfTaken) -> Result<()> {
     if snapshot.manifest.flatten {
         _ = snapshot.ram_files(RestoreMode::Mmap);
     }
+    add_files(&staging.folder).cannot(format_args!("save {name}"))?;
     adopt_as_parent(&mut vm, &snapshot)?;
     snapshots.publish(&staging, name, if_taken)?;
     if let Some((parent, _)) = &mut vm.record.parent {
@@ -217,15 +231,6 @@ pub fn flush_guest(vm: &Vm) -> Result<()> {
 
 /// Runs the image's own `sync`, and returns whether it succeeded.
 fn run_sync(vm: &Vm) -> io::Result<bool> {
-    const MAX_EVENTS: usize = 64;
-    let stream = vm.vmm().dial(&Request::Agent).map_err(io::Error::other)?;
-    stream.set_read_timeout(Some(REQUEST_TIMEOUT))?;
     let command = Exec { argv: vec!["sync".into()], user: Some("0".into()), ..Default::default() };
-    wire::send(&stream, &Service::Exec(Box::new(command)))?;
-    for _ in 0..MAX_EVENTS {
-        if let Event::Ended(exit) = wire::receive(&stream)? {
-            return Ok(exit == Exit::Code(0));
-        }
-    }
-    Ok(false)
+    guest_command::run(vm, command, &[], REQUEST_TIMEOUT)
 }

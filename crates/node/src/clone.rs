@@ -13,13 +13,13 @@ use crate::capture::{
 use crate::group::Group;
 use crate::info::VmInfo;
 use crate::launch::{Launched, Loading};
-use crate::lifecycle;
 use crate::locked::LockedVm;
 use crate::node::Node;
 use crate::options::{Clones, FirstRequest, Removal, RestoreOptions, Started};
 use crate::record::Record;
 use crate::restore_plan::{Hints, RestorePlan};
 use crate::state::{Action, Lifetime};
+use crate::{lifecycle, preload};
 
 /// Clones that load side by side. Each holds a few descriptors meanwhile.
 const BATCH: usize = 16;
@@ -34,6 +34,7 @@ pub fn clone(
 ) -> Result<Vec<VmInfo>> {
     let watch = Stopwatch::start();
     let names = clones.names(name)?;
+    preload::if_due(node, name);
     let plan = RestorePlan::new(node, node.store.snapshot(name)?, Some(name.clone()), options)?;
     start_all_or_none(node, &plan, &names, watch)
 }
@@ -70,6 +71,7 @@ pub fn run(
     first: FirstRequest,
 ) -> Result<Started> {
     let watch = Stopwatch::start();
+    preload::if_due(node, name);
     let plan = RestorePlan::new(node, node.store.snapshot(name)?, Some(name.clone()), options)?;
     let loading = load(node, &plan, &Name::generate("run"), Lifetime::Throwaway, None, watch)?;
 
@@ -158,11 +160,7 @@ fn load<'n>(
     mut watch: Stopwatch,
 ) -> Result<Loading<'n>> {
     let snapshot = &plan.snapshot;
-    let manifest = &snapshot.manifest;
-    let mut record = Record::new(manifest.spec.clone(), manifest.platform.clone(), lifetime);
-    record.group = group;
-    node.grant(&mut record, plan.options.grants.clone())?;
-    plan.apply_to(&mut record);
+    let record = Record { group, ..plan.new_record(node, lifetime)? };
     let hints = if snapshot.durability == Durability::Lasting { Hints::Use } else { Hints::Skip };
     let start = plan.start(&record, hints)?;
     watch.lap("open");

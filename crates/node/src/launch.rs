@@ -125,6 +125,12 @@ impl<'n> Loading<'n> {
         &self.0.vm
     }
 
+    /// The guest goes on as who it was in its snapshot, as it does after hibernation.
+    pub fn keeping_identity(mut self) -> Self {
+        self.0.occasion = Occasion::Wake;
+        self
+    }
+
     /// Waits until memory and devices are set up, and then writes the CPU limit to the cgroup.
     pub fn arm(self, first_stream: Option<UnixStream>) -> Result<Armed<'n>> {
         let mut this = self.0;

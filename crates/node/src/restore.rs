@@ -1,7 +1,7 @@
 //! Gives a VM that exists the memory of a snapshot: one that is published, or its own.
 
 use ramet_core::{Error, Name, Result, failpoint};
-use ramet_store::Access;
+use ramet_store::{Access, Manifest};
 use ramet_vmm::stopwatch::Stopwatch;
 
 use crate::info::VmInfo;
@@ -11,19 +11,29 @@ use crate::node::Node;
 use crate::options::{Grants, RestoreOptions};
 use crate::record::Record;
 use crate::restore_plan::{Hints, RestorePlan};
-use crate::rewind;
 use crate::state::{Lifetime, Transition};
+use crate::{preload, rewind};
 
 pub fn restore(node: &Node, vm: &Name, name: &Name, options: RestoreOptions) -> Result<VmInfo> {
+    preload::if_due(node, name);
     if let Some(info) = rewind::repeat_last(node, vm, name, &options) {
         return Ok(info);
     }
     let watch = Stopwatch::start();
     let vm = LockedVm::lock(node, vm)?;
-    let snapshot = node.store.snapshot(name)?;
+    let mut snapshot = node.store.snapshot(name)?;
 
+    let mut is_own = vm.record.cloned_from == Some(snapshot.manifest.id);
+    if let Some(id) = vm.record.cloned_from.filter(|_| !is_own)
+        && let Some(pages) = preload::earlier_edition(&snapshot, id)
+    {
+        is_own = true;
+        // It cannot be given a new VMM, so it goes back to the edition that it has mapped.
+        if vm.record.lifetime == Lifetime::Throwaway {
+            snapshot.manifest = Manifest { id, pages, ..snapshot.manifest };
+        }
+    }
     // Like its limits, the size that a VM was given stays when it goes back to its own snapshot.
-    let is_own = vm.record.cloned_from == Some(snapshot.manifest.id);
     let memory = options.memory.or(is_own.then(|| vm.record.spec.layout.bytes()));
     let sized = RestoreOptions { memory, ..options.clone() };
     let plan = RestorePlan::new(node, snapshot, Some(name.clone()), sized)?;

@@ -3,7 +3,7 @@
 use ramet_core::{Error, Name, Result, Setting};
 use ramet_memory::{Layout, RestoreMode};
 use ramet_protocol::ipc::Fd;
-use ramet_store::{Folder, Snapshot};
+use ramet_store::{DiskReads, Folder, Snapshot};
 use ramet_vmm::api::Start;
 use ramet_vmm::machine::Peripherals;
 
@@ -12,6 +12,7 @@ use crate::launch::layer_files;
 use crate::node::Node;
 use crate::options::RestoreOptions;
 use crate::record::{Ancestor, Record};
+use crate::state::Lifetime;
 
 /// Only a snapshot that will be restored again is worth learning a hint for.
 #[derive(Clone, Copy, PartialEq)]
@@ -72,9 +73,12 @@ impl RestorePlan {
     pub fn start(&self, record: &Record, hints: Hints) -> Result<Start> {
         let Snapshot { manifest, state, .. } = &self.snapshot;
         let mode = self.info.mode;
-        let hint = match hints {
-            Hints::Use => self.snapshot.hint_file(mode, record.grants.network.is_some()),
-            Hints::Skip => None,
+        let (hint, disk_reads) = match hints {
+            Hints::Use => (
+                self.snapshot.hint_file(mode, record.grants.network.is_some()),
+                DiskReads::open(&self.snapshot.folder),
+            ),
+            Hints::Skip => (None, None),
         };
         Ok(Start::Restore {
             id: manifest.id.0,
@@ -84,7 +88,17 @@ impl RestorePlan {
             mode,
             prefault: self.options.prefault,
             hint: hint.map(Fd::new),
+            disk_reads: disk_reads.map(|list| Fd::new(list.0)),
         })
+    }
+
+    /// The record of a new clone.
+    pub fn new_record(&self, node: &Node, lifetime: Lifetime) -> Result<Record> {
+        let manifest = &self.snapshot.manifest;
+        let mut record = Record::new(manifest.spec.clone(), manifest.platform.clone(), lifetime);
+        node.grant(&mut record, self.options.grants.clone())?;
+        self.apply_to(&mut record);
+        Ok(record)
     }
 
     /// Makes a record say that its VM is a clone of the snapshot.

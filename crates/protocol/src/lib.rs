@@ -4,6 +4,7 @@
 //! [`control`] messages of capture and restore. Each stream starts with a [`service`] request.
 
 pub mod control;
+pub mod disk_reads;
 #[cfg(target_os = "linux")]
 pub mod event_loop;
 mod exec;

@@ -99,6 +99,11 @@ impl Folder {
         self.open_file(name, OFlags::RDWR, Mode::empty())
     }
 
+    /// Opens a file for appending, and fails if it is missing.
+    pub fn appendable(&self, name: &str) -> io::Result<File> {
+        self.open_file(name, OFlags::WRONLY | OFlags::APPEND, Mode::empty())
+    }
+
     pub fn contains(&self, name: &str) -> io::Result<bool> {
         let stat = rustix::fs::statat(&self.dir, name, AtFlags::SYMLINK_NOFOLLOW);
         Ok(found(stat.map_err(Into::into))?.is_some())

@@ -22,6 +22,8 @@ mod layer_folder;
 mod layers;
 mod manifest;
 #[cfg(target_os = "linux")]
+mod preloaded;
+#[cfg(target_os = "linux")]
 mod snapshot;
 mod spec;
 #[cfg(target_os = "linux")]
@@ -43,6 +45,7 @@ pub use {
     collection::{Collection, Edition, IfTaken},
     folder::{Folder, names_in},
     layer_folder::{Access, LayerFolder, OpenFile},
+    preloaded::{DiskReads, PreloadLimits, Preloaded},
     snapshot::{Durability, Snapshot},
     staging::{Staging, TemporaryFolders},
     store::Store,

@@ -65,6 +65,8 @@ pub enum Start {
         prefault: bool,
         /// The file where clones share their hint: the pages that they are likely to touch.
         hint: Option<Fd>,
+        /// The file to which clones of a template append the disk pages that they have read.
+        disk_reads: Option<Fd>,
     },
 }
 
@@ -109,6 +111,9 @@ pub enum Request {
     End,
     /// Has a Linux guest write its file systems to its disk. Since version 2.
     Flush,
+    /// The answer is the runs of disk pages that the guest has read from its layers, and that the
+    /// VMM has not yet reported. Only a VM that builds a template is asked.
+    TakeDiskReads,
 }
 
 impl Request {
@@ -127,6 +132,7 @@ impl Request {
             Self::AttachLink(_) => "attach a network",
             Self::End => "end",
             Self::Flush => "flush",
+            Self::TakeDiskReads => "list what the guest has read",
         }
     }
 }

@@ -2,9 +2,11 @@
 
 mod clock;
 mod copy;
+mod extents;
 mod files;
 mod hold_kvm;
 mod layer;
+mod preload;
 
 use std::io;
 use std::process::ExitCode;
@@ -17,6 +19,7 @@ pub fn run() -> ExitCode {
         Some("apply-layer") => layer::apply(),
         Some("pack") => copy::pack(),
         Some("unpack") => copy::unpack(),
+        Some("preload") => preload::run(),
         Some("nothing") => Ok(()),
         Some("files") => files::serve(),
         Some("follow-rtc") => clock::follow_rtc(),

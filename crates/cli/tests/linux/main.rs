@@ -16,6 +16,7 @@ mod images;
 mod kernels;
 mod network;
 mod power_cut;
+mod preloading;
 mod registry;
 mod released;
 mod replaced_binary;

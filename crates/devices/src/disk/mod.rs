@@ -5,6 +5,7 @@
 //! flushed, plus perhaps some later writes: what a guest expects of a disk with a write cache.
 
 mod limits;
+mod read_log;
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -18,6 +19,7 @@ use ramet_snapshot::{Chain, Extent, PAGE, runs_by};
 use rustix::fs::FallocateFlags;
 
 use self::limits::Allowance;
+use self::read_log::ReadLog;
 
 const WORD: u64 = size_of::<u64>() as u64;
 
@@ -74,6 +76,7 @@ pub struct Disk {
     /// Pages that may differ from the parent as of the last capture, and those changed since.
     captured: PageSet,
     fresh: PageSet,
+    read_log: ReadLog,
 }
 
 impl Disk {
@@ -102,6 +105,7 @@ impl Disk {
             discarded: PageSet::default(),
             unrecorded: PageSet::default(),
             captured: PageSet::default(),
+            read_log: ReadLog::default(),
         })
     }
 
@@ -131,6 +135,20 @@ impl Disk {
             }
         }
         Ok(())
+    }
+
+    /// Notes those of the pages that the guest read which came from the layers.
+    pub fn log_read(&mut self, pages: Range<u64>) {
+        for page in pages {
+            if self.place_of(page) == Place::Layers {
+                self.read_log.add(page);
+            }
+        }
+    }
+
+    /// What has been noted since the last call.
+    pub fn take_read_log(&mut self) -> Vec<Range<u64>> {
+        self.read_log.take()
     }
 
     pub fn write(&mut self, first: u64, data: &[u8]) -> Result<(), DiskError> {

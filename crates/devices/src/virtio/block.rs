@@ -109,11 +109,12 @@ impl Block {
         Ok(Served::Wrote(output.bytes_written() + 1))
     }
 
-    fn read(&self, sector: u64, to: &mut Writer) -> Result<(), Failure> {
+    fn read(&mut self, sector: u64, to: &mut Writer) -> Result<(), Failure> {
         for pages in batches(self.pages(sector, to.available_bytes() as u64, MAX_TRANSFER)?) {
             let mut buffer = vec![0; bytes_in(pages.end - pages.start)];
             self.disk.read(pages.start, &mut buffer)?;
             to.write_all(&buffer)?;
+            self.disk.log_read(pages);
         }
         Ok(())
     }

@@ -50,7 +50,7 @@ pub fn build(launch: Launch) -> Result<(Vm, Built)> {
             let boot = Boot { kernel: &kernel, initrd: initrd.as_deref(), cmdline: &cmdline };
             Vm::new(Machine::boot(&kvm, parts(ram), boot)?, tracker, None, wakeup)?
         }
-        Start::Restore { id, state, layers, captured_pages, mode, prefault, hint } => {
+        Start::Restore { id, state, layers, captured_pages, mode, prefault, hint, disk_reads } => {
             let chain = Arc::new(open_chain(layers)?);
             let is_mapped = mode == RestoreMode::Mmap;
             let mapped = is_mapped.then(|| MappedLayers::new(chain.clone())).transpose()?;
@@ -67,7 +67,9 @@ pub fn build(launch: Launch) -> Result<(Vm, Built)> {
             if let Some(working_set) = working_set.as_ref().filter(|_| is_mapped) {
                 machine.pre_fault(&working_set.populate_waking());
             }
-            let restored = RestoredFrom { id, state, added_memory, mapped, working_set };
+            let disk_reads = disk_reads.map(Fd::take);
+            let restored =
+                RestoredFrom { id, state, added_memory, mapped, working_set, disk_reads };
             Vm::new(machine, tracker, Some(restored), wakeup)?
         }
     };

@@ -124,6 +124,7 @@ impl Server {
             Request::Pause => reply(to, vm.pause()),
             Request::Resume => reply(to, vm.resume()),
             Request::Flush => reply(to, vm.flush()),
+            Request::TakeDiskReads => reply(to, Ok(vm.take_disk_reads())),
             Request::Capture(capture) => reply(to, vm.capture(&capture)),
             Request::Rewind(_) if !vm.can_rewind() => {
                 let refusal = Error::Refused("only a VM that is mapped from a snapshot rewinds");

@@ -6,6 +6,7 @@ mod channel;
 mod confine;
 mod console;
 mod control;
+mod disk_reads;
 mod disk_wait;
 mod mapped;
 mod refused_calls;

@@ -19,6 +19,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::channel::Channel;
 use super::console::Console;
+use super::disk_reads;
 use super::disk_wait::DiskWait;
 use super::mapped::MappedLayers;
 use crate::api::{Capture, CaptureId, Captured, FLUSH_TIMEOUT, Generation};
@@ -49,6 +50,8 @@ pub struct RestoredFrom {
     pub mapped: Option<MappedLayers>,
     /// Kept for [`HINT_WINDOW`], or until the first rewind or the VM's end.
     pub working_set: Option<WorkingSet>,
+    /// Only a template has this list.
+    pub disk_reads: Option<File>,
 }
 
 /// Where the guest's packets go.
@@ -217,6 +220,11 @@ impl Vm {
         Ok(Captured { state: state?, pause: started.elapsed() })
     }
 
+    pub fn take_disk_reads(&self) -> Vec<Range<u64>> {
+        let devices = self.machine.board().peripherals.as_ref();
+        devices.map_or(Vec::new(), |all| all.block.with_device(|block| block.disk.take_read_log()))
+    }
+
     pub fn can_rewind(&self) -> bool {
         self.tracker.can_rewind()
     }
@@ -225,6 +233,7 @@ impl Vm {
         self.pause_vcpus();
         self.check_mapped_layers()?;
         self.review_hint();
+        self.report_disk_reads();
         let restored = self.restored.as_ref().expect("a VM that can rewind was restored");
         // SAFETY: the vCPUs are paused, and devices run only on their threads and on this one.
         self.machine.undo_writes(|written| unsafe { self.tracker.rewind(written) })?;
@@ -244,6 +253,7 @@ impl Vm {
     /// Stops the guest, and hands over what it has already said and written.
     pub fn wind_down(&mut self) {
         self.pause_vcpus();
+        self.report_disk_reads();
         let board = self.machine.board();
         let deadline = Instant::now() + DRAIN_TIMEOUT;
         self.console.pump(board, &Ready::default());
@@ -347,6 +357,14 @@ impl Vm {
     fn review_hint(&mut self) {
         if let Some(working_set) = self.restored.as_mut().and_then(|it| it.working_set.take()) {
             _ = working_set.review();
+        }
+    }
+
+    /// Like a hint, the list is only there to save later clones some time.
+    fn report_disk_reads(&self) {
+        let list = self.restored.as_ref().and_then(|restored| restored.disk_reads.as_ref());
+        if let Some(list) = list {
+            _ = disk_reads::report(self.take_disk_reads(), list);
         }
     }
 
