@@ -2,15 +2,22 @@
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Result, ensure};
+use ramet_guest::KernelCache;
 use ramet_manager::{Config, Event, Exec, Exit, HostKind, Ramet};
 
+use super::jobs;
 use super::options::Options;
 use super::payload::{LINUX_FILES, gather_linux};
+use super::process;
 
 const XTASK: &str = "/bin/xtask";
 const LINUX: &str = "/linux";
+const JOBS: &str = "/jobs";
+/// The kernel cache inside.
+pub const CACHE: &str = "/cache";
 
 pub fn run(options: &Options, binary: PathBuf, home: &Path) -> Result<()> {
     let mut files = Vec::new();
@@ -31,9 +38,32 @@ pub fn run(options: &Options, binary: PathBuf, home: &Path) -> Result<()> {
         files.extend(LINUX_FILES.map(|name| (home.join(name), Path::new(LINUX).join(name))));
         argv.push(format!("--linux={LINUX}"));
     }
+    if let Some(folder) = &options.jobs {
+        let cache = config(binary.clone(), home)?.cache_folder();
+        jobs::gather(folder, &cache)?;
+        files.extend(jobs::FILES.map(|name| (folder.join(name), Path::new(JOBS).join(name))));
+        files.extend(files_for_images(&cache)?);
+        argv.push(format!("--jobs={JOBS}"));
+    }
     argv.extend(options.rounds.map(|rounds| format!("--rounds={rounds}")));
     argv.extend(options.rows.iter().cloned());
     xtask_inside(argv, files, binary, home)
+}
+
+/// What a Ramet inside needs to prepare an image: `mke2fs`, and the guest kernel in `cache`.
+pub fn files_for_images(cache: &Path) -> Result<Vec<(PathBuf, PathBuf)>> {
+    KernelCache::new(cache, None, &|_| {})?.obtain()?;
+    let mut find = Command::new("find");
+    let cached = process::output(find.arg(cache).args(["-type", "f", "-printf", "%P\\n"]))?;
+    let cached = cached.lines().map(|name| (cache.join(name), Path::new(CACHE).join(name)));
+    Ok(cached.chain([program("mke2fs")?]).collect())
+}
+
+/// Where a program is on this machine, and where it goes.
+pub fn program(name: &str) -> Result<(PathBuf, PathBuf)> {
+    let script = format!("PATH=$PATH:/sbin command -v {name}");
+    let path = process::output(Command::new("sh").args(["-c", &script]))?;
+    Ok((path.trim().into(), Path::new("/usr/bin").join(name)))
 }
 
 /// Runs this program in a new emulated host, which has `files` of this machine at the paths given.
@@ -48,7 +78,8 @@ pub fn xtask_inside(
     config.emulated_files.push((std::env::current_exe()?, XTASK.into()));
     let argv = [XTASK.into()].into_iter().chain(arguments).map(Into::into).collect();
     let ramet = Ramet::open(config)?;
-    let outcome = relay(&ramet, Exec { argv, ..Default::default() });
+    let env = vec![("RAMET_CACHE".into(), CACHE.into())];
+    let outcome = relay(&ramet, Exec { argv, env, ..Default::default() });
     ramet.stop_emulator()?;
     outcome
 }

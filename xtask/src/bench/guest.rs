@@ -14,7 +14,7 @@ use rustix::termios::{self, OptionalActions};
 
 use super::payload::Payload;
 use super::process::Process;
-use super::workload::{FILL, Question};
+use super::workload::Question;
 
 pub struct Guest {
     // Declared first, so that the process ends before its console closes.
@@ -50,7 +50,7 @@ impl Guest {
     }
 
     pub fn ask(&mut self, question: Question) -> Result<()> {
-        self.probe.send(question.command)?;
+        question.send(&mut self.probe)?;
         self.expect(question)
     }
 
@@ -64,7 +64,7 @@ impl Guest {
         if payload.initrd.is_some() {
             self.expect(Question::PING)?;
         }
-        self.ask(Question { command: FILL, answer: None })
+        payload.warm_up.iter().try_for_each(|question| self.ask(*question))
     }
 }
 

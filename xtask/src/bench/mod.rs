@@ -4,6 +4,7 @@ mod chart;
 mod contenders;
 mod emulated;
 mod guest;
+mod jobs;
 pub mod linux;
 mod options;
 mod payload;
@@ -17,7 +18,7 @@ mod workload;
 use std::fs;
 use std::num::NonZeroUsize;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValue, PossibleValuesParser};
 
 use contenders::Contenders;
@@ -35,6 +36,7 @@ pub fn with_row_names(rows: clap::Arg) -> clap::Arg {
 }
 
 pub fn run(options: &Options) -> Result<()> {
+    check_peers(options)?;
     process::raise_descriptor_limit()?;
     let parent = options.scratch.clone().unwrap_or_else(std::env::temp_dir);
     let scratch = tempfile::tempdir_in(std::path::absolute(parent)?)?;
@@ -63,6 +65,26 @@ pub fn run(options: &Options) -> Result<()> {
         if let Some(path) = path {
             fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))?;
         }
+    }
+    Ok(())
+}
+
+/// Says what will be left out, before minutes are spent on the rest.
+fn check_peers(options: &Options) -> Result<()> {
+    for (flag, path) in
+        [("--firecracker", &options.firecracker), ("--cloud-hypervisor", &options.cloud_hypervisor)]
+    {
+        match path {
+            Some(path) => ensure!(path.is_file(), "{flag}: there is no file {}", path.display()),
+            None => eprintln!("Without {flag}, that peer is not measured."),
+        }
+    }
+    if options.jobs.is_none() && (options.wants("jobs") || options.wants("jobs-warmed")) {
+        eprintln!("Without --jobs, the rows of real programs are left out.");
+    }
+    let editor = options.firecracker.as_deref().map(contenders::snapshot_editor);
+    if let Some(editor) = editor.filter(|editor| options.wants("fork") && !editor.exists()) {
+        eprintln!("Without {}, Firecracker is left out of the fork row.", editor.display());
     }
     Ok(())
 }

@@ -34,6 +34,10 @@ pub struct Options {
     /// Where snapshots are kept during the run [default: the temporary folder]
     #[arg(long, value_name = "FOLDER")]
     pub scratch: Option<PathBuf>,
+    /// Where to keep the Debian that the rows of real programs need. Making it takes root and
+    /// mmdebstrap, and is done once
+    #[arg(long, value_name = "FOLDER", conflicts_with = "no_ramet")]
+    pub jobs: Option<PathBuf>,
     /// Where the emulated host has the Linux guests
     #[arg(long, hide = true)]
     pub linux: Option<PathBuf>,

@@ -7,6 +7,8 @@ use anyhow::Result;
 use ramet_guest::{Initramfs, KernelCache};
 use ramet_manager::{Exec, Guest, Ramet, Shape};
 
+use super::workload::{FILL, Question};
+
 /// A peer's kernel and root, and Ramet's warmed snapshot.
 pub const LINUX_FILES: [&str; 3] = ["vmlinux", "initrd", "snapshot"];
 
@@ -22,21 +24,30 @@ pub struct Payload {
     pub kernel: PathBuf,
     /// Only Linux has one. It says `ok` once it listens.
     pub initrd: Option<PathBuf>,
+    /// A read-only root file system.
+    pub disk: Option<PathBuf>,
+    /// What the guest does before its snapshot.
+    pub warm_up: Vec<Question>,
 }
 
 impl Payload {
     pub const CMDLINE: &str = "console=ttyS0 quiet panic=-1 reboot=t pci=off no_timer_check";
 
+    /// For a VMM whose disk is on PCI.
+    pub fn cmdline_with_pci() -> String {
+        Self::CMDLINE.replace(" pci=off", "")
+    }
+
     pub fn probe(scratch: &Path) -> Result<Self> {
         let kernel = scratch.join("probe.elf");
         fs::write(&kernel, ramet_probe::IMAGE)?;
-        Ok(Self { kernel, initrd: None })
+        Ok(Self { kernel, initrd: None, disk: None, warm_up: vec![Question::new(FILL, None)] })
     }
 
     /// `folder` has been through [`gather_linux`].
     pub fn linux(folder: &Path) -> Self {
         let [kernel, initrd, _] = LINUX_FILES.map(|name| folder.join(name));
-        Self { kernel, initrd: Some(initrd) }
+        Self { kernel, initrd: Some(initrd), disk: None, warm_up: vec![Question::PING] }
     }
 }
 

@@ -51,6 +51,19 @@ pub fn private_memory_kib(pid: u32) -> Result<f64> {
     Ok(figure.context("no anonymous memory")?.trim().parse()?)
 }
 
+/// What a process has got from `read` and the like. Asynchronous I/O is not counted.
+pub fn bytes_read(pid: u32) -> Result<f64> {
+    let all = fs::read_to_string(format!("/proc/{pid}/io"))?;
+    Ok(all.lines().find_map(|line| line.strip_prefix("rchar: ")).context("no rchar")?.parse()?)
+}
+
+/// Minor and major ones, with those that KVM takes for the guest.
+pub fn page_faults(pid: u32) -> Result<f64> {
+    let all = fs::read_to_string(format!("/proc/{pid}/stat"))?;
+    let fields: Vec<_> = all.rsplit_once(") ").context("no name")?.1.split(' ').collect();
+    Ok(fields[7].parse::<f64>()? + fields[9].parse::<f64>()?)
+}
+
 /// The KiB of private memory that a VMM has written, guest RAM aside.
 pub fn own_memory_kib(pid: u32, scratch: &Path) -> Result<u32> {
     let smaps = fs::read_to_string(format!("/proc/{pid}/smaps"))?;

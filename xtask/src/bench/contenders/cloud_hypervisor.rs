@@ -39,7 +39,15 @@ impl CloudHypervisor {
         let mut command = self.command();
         command.arg("--api-socket").arg(&socket).arg("--kernel").arg(&self.payload.kernel);
         if let Some(initrd) = &self.payload.initrd {
-            command.args(["--cmdline", Payload::CMDLINE, "--initramfs"]).arg(initrd);
+            command.arg("--initramfs").arg(initrd).arg("--cmdline");
+            if let Some(disk) = &self.payload.disk {
+                command.arg(Payload::cmdline_with_pci());
+                command
+                    .arg("--disk")
+                    .arg(format!("path={},readonly=on,image_type=raw,sparse=off", disk.display()));
+            } else {
+                command.arg(Payload::CMDLINE);
+            }
         }
         command.args(["--cpus", "boot=1,core_scheduling=off"]);
         command.args(["--memory", &format!("size={MEMORY_MIB}M")]);

@@ -34,6 +34,11 @@ pub enum Capture {
     Diff,
 }
 
+/// Where the tool that merges diff snapshots is looked for.
+pub fn snapshot_editor(firecracker: &Path) -> PathBuf {
+    firecracker.with_file_name("snapshot-editor")
+}
+
 impl Firecracker {
     pub fn prepare(binary: &Path, payload: &Payload, folder: PathBuf) -> Result<Self> {
         let this = Self { binary: binary.to_owned(), payload: payload.clone(), folder };
@@ -44,9 +49,13 @@ impl Firecracker {
     /// Boots and warms a guest.
     pub fn boot(&self) -> Result<Vm> {
         let mut vm = self.spawn()?;
-        let Payload { kernel, initrd } = &self.payload;
+        let Payload { kernel, initrd, disk, .. } = &self.payload;
         let source = json!({ "kernel_image_path": kernel, "initrd_path": initrd, "boot_args": Payload::CMDLINE });
         vm.api.call("PUT /boot-source", &source)?;
+        if let Some(disk) = disk {
+            let drive = json!({ "drive_id": "root", "path_on_host": disk, "is_root_device": false, "is_read_only": true });
+            vm.api.call("PUT /drives/root", &drive)?;
+        }
         let shape = json!({ "vcpu_count": 1, "mem_size_mib": MEMORY_MIB });
         vm.api.call("PUT /machine-config", &shape)?;
         vm.api.call("PUT /actions", &json!({ "action_type": "InstanceStart" }))?;
@@ -59,6 +68,10 @@ impl Firecracker {
         self.restore(&self.folder, capture, question)
     }
 
+    pub fn can_merge(&self) -> bool {
+        snapshot_editor(&self.binary).exists()
+    }
+
     /// Copies the warmed guest's memory into `folder`, as the base for a merge.
     pub fn copy_base(&self, folder: &Path) -> Result<()> {
         fs::copy(self.folder.join("memory"), folder.join("base"))?;
@@ -69,7 +82,7 @@ impl Firecracker {
     pub fn merge_and_restore(&self, folder: &Path, question: Question) -> Result<Vm> {
         let base = folder.join("base");
         let memory = folder.join("memory");
-        let mut editor = Command::new(self.binary.with_file_name("snapshot-editor"));
+        let mut editor = Command::new(snapshot_editor(&self.binary));
         editor.args(["edit-memory", "rebase", "--memory-path"]).arg(&base);
         process::output(editor.arg("--diff-path").arg(&memory))?;
         fs::rename(base, memory)?;
@@ -78,7 +91,7 @@ impl Firecracker {
 
     fn restore(&self, snapshot: &Path, next: Capture, question: Question) -> Result<Vm> {
         let mut vm = self.spawn()?;
-        vm.guest.probe.send(question.command)?;
+        question.send(&mut vm.guest.probe)?;
         let load = json!({
             "snapshot_path": snapshot.join("state"),
             "mem_backend": { "backend_type": "File", "backend_path": snapshot.join("memory") },

@@ -9,6 +9,7 @@ pub mod ramet;
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use anyhow::{Context, Result};
 use ramet_manager::has_hardware_virtualization;
@@ -16,10 +17,11 @@ use tempfile::TempDir;
 
 pub use cloud_hypervisor::CloudHypervisor;
 pub use contender::{Contender, Mode};
-pub use firecracker::{Capture, Firecracker};
+pub use firecracker::{Capture, Firecracker, snapshot_editor};
 pub use floor::Floor;
-pub use ramet::{BASE, LINUX, Ramet};
+pub use ramet::{BASE, LINUX, Ramet, WARMED};
 
+use super::jobs::{self, JOBS};
 use super::options::Options;
 use super::payload::{LINUX_FILES, Payload, gather_linux};
 use super::race::Race;
@@ -29,6 +31,13 @@ pub struct Peers {
     pub cloud_hypervisor: Option<CloudHypervisor>,
 }
 
+/// What the real programs run from. Ramet's warmed snapshot is [`WARMED`].
+pub struct JobSources {
+    pub image: String,
+    pub booted: Peers,
+    pub warmed: Peers,
+}
+
 /// Everyone in this run.
 pub struct Contenders {
     pub scratch: PathBuf,
@@ -36,6 +45,7 @@ pub struct Contenders {
     pub peers: Peers,
     /// The peers with a Linux guest, where this host can run one. Ramet's is [`LINUX`].
     pub linux: Option<Peers>,
+    pub jobs: Option<JobSources>,
     floor: Floor,
 }
 
@@ -70,10 +80,15 @@ impl Contenders {
         let ramet = ramet.transpose().context("cannot prepare Ramet")?;
         let linux =
             ramet.as_ref().filter(|_| options.wants_linux() && has_hardware_virtualization());
+        let jobs =
+            ramet.as_ref().zip(options.jobs.as_deref().filter(|_| has_hardware_virtualization()));
         let contenders = Self {
             scratch: scratch.to_owned(),
             peers: Peers::prepare(options, &probe, scratch)?,
             linux: linux.map(|ramet| prepare_linux(options, ramet, scratch)).transpose()?,
+            jobs: jobs
+                .map(|(ramet, folder)| prepare_jobs(options, ramet, folder, scratch))
+                .transpose()?,
             floor: Floor::prepare(tempfile::tempdir_in(scratch)?.keep())
                 .context("cannot prepare the floor")?,
             ramet,
@@ -106,4 +121,25 @@ fn prepare_linux(options: &Options, ramet: &Ramet, scratch: &Path) -> Result<Pee
     let [.., snapshot] = LINUX_FILES.map(|name| folder.join(name));
     ramet.api.import(&LINUX.parse()?, false, &mut fs::File::open(snapshot)?)?;
     Peers::prepare(options, &Payload::linux(folder), scratch)
+}
+
+fn prepare_jobs(
+    options: &Options,
+    ramet: &Ramet,
+    folder: &Path,
+    scratch: &Path,
+) -> Result<JobSources> {
+    let folder = &std::path::absolute(folder)?;
+    jobs::gather(folder, &ramet.api.config().cache_folder())?;
+    let booted = Peers::prepare(options, &jobs::payload(folder, &["nothing"]), scratch)?;
+    let warmed = Peers::prepare(options, &jobs::payload(folder, &JOBS), scratch)?;
+
+    let image = jobs::image(folder).display().to_string();
+    let vm = ramet.boot_image(&image)?;
+    JOBS.iter().try_for_each(|job| vm.run_job(job))?;
+    vm.save(WARMED)?;
+    let start = Instant::now();
+    ramet.output(&["run", &image, "--", "true"])?;
+    println!("With its image unpacked, Ramet built the template in {:.1?}.\n", start.elapsed());
+    Ok(JobSources { image, booted, warmed })
 }

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use ramet_manager::{Clones, Config, HostKind, RestoreOptions, Session, Throwaway};
+use anyhow::{Context, Result, bail, ensure};
+use ramet_manager::{Clones, Config, Exec, HostKind, RestoreOptions, Session, Throwaway};
 use ramet_probe::Probe;
 use rustix::process::Signal;
 use serde_json::Value;
@@ -21,6 +21,8 @@ use crate::bench::workload::{MEMORY_MIB, Question};
 pub const BASE: &str = "base";
 /// The name of the warmed Linux guest's.
 pub const LINUX: &str = "linux";
+/// That of the one that has run each real program.
+pub const WARMED: &str = "warmed";
 
 #[derive(Clone)]
 pub struct Ramet {
@@ -68,6 +70,10 @@ impl Ramet {
         self.create(&[
             "boot", "booted", "--bare", "--kernel", &kernel, "--cpus", cpus, "--memory", memory,
         ])
+    }
+
+    pub fn boot_image(&self, image: &str) -> Result<Vm<'_>> {
+        self.create(&["boot", "booted", image])
     }
 
     /// The next clone of `snapshot` is then like its very first.
@@ -136,7 +142,7 @@ impl Ramet {
 }
 
 fn ask(mut probe: Probe<UnixStream>, question: Question) -> Result<()> {
-    probe.send(question.command)?;
+    question.send(&mut probe)?;
     question.check(&probe.receive()?)
 }
 
@@ -182,6 +188,14 @@ impl<'a> Vm<'a> {
             &snapshot.parse()?,
             RestoreOptions::default(),
         )?;
+        Ok(())
+    }
+
+    /// Runs a real program through the Rust API.
+    pub fn run_job(&self, job: &str) -> Result<()> {
+        let command = Exec { argv: vec!["/jobs/run".into(), job.into()], ..Default::default() };
+        let said = self.ramet.api.exec(&self.name.parse()?, command)?.output()?.success()?;
+        ensure!(said == b"ok\n", "{job} said {:?}", String::from_utf8_lossy(&said));
         Ok(())
     }
 

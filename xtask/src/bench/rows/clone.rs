@@ -15,6 +15,10 @@ pub fn work(contenders: &Contenders, rounds: usize) -> Result<Vec<Line>> {
     race(contenders, Mode::Mmap, Question::work, rounds)
 }
 
+pub fn fresh(contenders: &Contenders, rounds: usize) -> Result<Vec<Line>> {
+    race(contenders, Mode::Mmap, |_| Question::FRESH, rounds)
+}
+
 pub fn copy(contenders: &Contenders, rounds: usize) -> Result<Vec<Line>> {
     race(contenders, Mode::Copy, |_| Question::PING, rounds)
 }

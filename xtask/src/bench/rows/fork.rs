@@ -27,7 +27,9 @@ pub fn fork(contenders: &Contenders, rounds: usize) -> Result<Vec<Line>> {
             })
         });
     }
-    if let Some(firecracker) = &contenders.peers.firecracker {
+    if let Some(firecracker) = &contenders.peers.firecracker
+        && firecracker.can_merge()
+    {
         for (label, copy_ready) in [
             ("Firecracker: diff, copy, merge, restore", false),
             ("Firecracker: the same with the copy made beforehand", true),

@@ -5,6 +5,7 @@ mod clone;
 mod crowd;
 mod fork;
 mod hints;
+mod jobs;
 mod layers;
 mod linux;
 mod overhead;
@@ -33,8 +34,10 @@ pub const ROWS: &[Row<Contenders>] = &[
         ..timed("memory", "the VMM's own private memory", 5, overhead::private_memory)
     },
     timed("work", "clone to work done: 2,048 pages read, 512 written", 100, clone::work),
+    timed("fresh", "clone, and fill 32 MiB of fresh memory", 30, clone::fresh),
     timed("hints", "clones with a hint that fits, one that does not, and none", 30, hints::hints),
     timed("16", "16 clones at once to work done, wall", 10, crowd::sixteen),
+    timed("16-modes", "16 clones at once to work done, by restore mode", 5, crowd::sixteen_by_mode),
     timed("256", "256 clones at once, each to first answer", 3, crowd::two_hundred_fifty_six),
     timed("copy", "copy restore to first answer", 30, clone::copy),
     timed("ondemand", "ondemand restore to work done", 30, clone::on_demand),
@@ -61,6 +64,8 @@ pub const ROWS: &[Row<Contenders>] = &[
             linux::private_memory,
         )
     },
+    timed("jobs", "real programs, from an image", 3, jobs::from_image),
+    timed("jobs-warmed", "real programs, from snapshots that have run them", 3, jobs::warmed),
     timed("interfaces", "to first answer, by interface", 30, wide::interfaces),
     timed("shapes", "clone to first answer, by RAM and vCPUs", 30, wide::shapes),
     timed("patterns", "clone to work done, for other work", 10, wide::patterns),

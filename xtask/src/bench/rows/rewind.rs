@@ -21,7 +21,7 @@ pub fn rewind(contenders: &Contenders, rounds: usize) -> Result<Vec<Line>> {
                 let question = Question::work(if varied { episode } else { 0 });
                 time(|| {
                     vm.restore_by_api(BASE)?;
-                    console.send(question.command)?;
+                    question.send(&mut console)?;
                     question.check(&console.receive()?)
                 })
             });

@@ -19,7 +19,8 @@ pub fn saturated(contenders: &Contenders, rounds: usize) -> Result<Vec<Line>> {
 
     let mut race = Race::default();
     for mode in ["mmap", "copy"] {
-        for (share, quota) in [("1 core", "100000"), ("1/4 core", "25000")] {
+        // By its weight a new VM gets 1/21 of the core, so only the second quota binds.
+        for (share, quota) in [("1/4 core", "25000"), ("1/100 core", "1000")] {
             for (when, ramet) in [("deferred", &fenced), ("armed at spawn", &eager)] {
                 race.enter(&format!("{mode}, {share}, {when}"), move |_| {
                     time(|| {

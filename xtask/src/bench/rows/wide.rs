@@ -54,11 +54,8 @@ pub fn patterns(contenders: &Contenders, rounds: usize) -> Result<Vec<Line>> {
     for (pattern, question) in [
         ("64 scattered pages", work(64, 16)),
         ("20,000 scattered pages", work(20_000, 5000)),
-        (
-            "64 MiB read in order",
-            Question { command: Command::Check(in_order, 1), answer: Some(0) },
-        ),
-        ("64 MiB written in order", Question { command: Command::Fill(in_order, 2), answer: None }),
+        ("64 MiB read in order", Question::new(Command::Check(in_order, 1), Some(0))),
+        ("64 MiB written in order", Question::new(Command::Fill(in_order, 2), None)),
     ] {
         let mut race = contenders.race()?;
         for contender in contenders.supporting(Mode::Mmap) {
