@@ -26,6 +26,8 @@ const DISK_READS: &str = "disk-reads.hint";
 /// of its earlier editions.
 const MAX_ROUNDS: usize = MAX_LAYERS - 1;
 const MAX_PAGES: u64 = (1 << 30) / PAGE;
+/// About what the guest's kernel takes for itself.
+const KERNEL_PAGES: u64 = (64 << 20) / PAGE;
 /// A list may name the same pages again and again.
 const MAX_PAGES_LOOKED_AT: usize = 4 << 20;
 
@@ -50,9 +52,10 @@ pub struct PreloadLimits {
 }
 
 impl PreloadLimits {
-    /// The other half of RAM stays free for the job.
+    /// Half of what the kernel leaves of RAM stays free for the job.
     pub fn of(spec: &Spec) -> Self {
-        Self { disk_pages: spec.disk_pages(), max_pages: MAX_PAGES.min(spec.layout.pages() / 2) }
+        let available = spec.layout.pages().saturating_sub(KERNEL_PAGES);
+        Self { disk_pages: spec.disk_pages(), max_pages: MAX_PAGES.min(available / 2) }
     }
 }
 

@@ -40,7 +40,13 @@ fn a_clone_is_given_what_the_last_one_wrote_until_that_stops_fitting() {
 #[test]
 fn a_hint_that_is_damaged_or_is_another_snapshots_changes_nothing() {
     let home = Home::native();
-    let (snapshot, larger) = (filled(&home, ""), home.boot_probe("--memory 256M").0.save());
+    let snapshot = filled(&home, "");
+    let larger = {
+        let (vm, mut console) = home.boot_probe("--memory 256M");
+        // A hint leaves out fresh memory, so each 2 MiB gets a page of data.
+        (0..60_000).step_by(512).for_each(|page| console.poke(page, 1).unwrap());
+        vm.save()
+    };
     for mode in ["mmap", "ondemand"] {
         let foreign = teach(&home, &larger, mode, Work { span: 60_000, ..WORK });
         let (foreign, hint) =

@@ -232,7 +232,8 @@ fn a_snapshot_on_tmpfs_does_not_grow_when_clones_touch_ram_that_is_zero() {
         assert_eq!(console.check(zero.clone(), 0).unwrap(), 0);
         assert_eq!(console.check(FILLED, 1).unwrap(), 0);
         console.poke(zero.end + 1000, 2).unwrap();
-        assert!(vm.private_bytes() < 2 << 20, "{}", vm.private_bytes());
+        // The write may have brought in a huge page. The 32 MiB that were read are still shared.
+        assert!(vm.private_bytes() < 4 << 20, "{}", vm.private_bytes());
         drop(console);
         home.ok(&format!("restore {vm} {snapshot}"));
         assert_eq!(vm.inspect()["restore"]["rewound"], true);
@@ -252,4 +253,25 @@ fn a_clone_keeps_its_own_memory_size_at_a_restore_though_it_was_hibernated() {
         home.ok(&line);
         assert_eq!(vm.inspect()["memory_bytes"], 320 << 20, "{line}");
     }
+}
+
+#[test]
+fn fresh_memory_is_not_read_from_the_snapshots_file() {
+    let home = Home::native();
+    let snapshot = filled(&home, "");
+    let vm = home.start_one(&format!("clone {snapshot}"));
+    let size_of = |line: &str| {
+        let (start, end) = line.split(' ').next().unwrap().split_once('-').unwrap();
+        u64::from_str_radix(end, 16).unwrap() - u64::from_str_radix(start, 16).unwrap()
+    };
+    let maps = proc_file(&vm, "maps");
+    let from_file: u64 = maps.lines().filter(|line| line.ends_with(".layer")).map(size_of).sum();
+    assert_eq!(from_file, 18 << 20, "{maps}");
+
+    let (fresh, mut console) = (FILLED.end..FILLED.end + 4096, vm.console());
+    console.fill(fresh.clone(), 2).unwrap();
+    let mut child = home.attach(&format!("run {}", vm.save()));
+    assert_eq!(child.check(fresh.clone(), 2).unwrap(), 0);
+    home.ok(&format!("restore {vm} {snapshot}"));
+    assert_eq!(console.check(fresh, 0).unwrap(), 0);
 }

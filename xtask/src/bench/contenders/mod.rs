@@ -26,6 +26,7 @@ use super::options::Options;
 use super::payload::{LINUX_FILES, Payload, gather_linux};
 use super::race::Race;
 
+#[derive(Default)]
 pub struct Peers {
     pub firecracker: Option<Firecracker>,
     pub cloud_hypervisor: Option<CloudHypervisor>,
@@ -132,12 +133,16 @@ fn prepare_jobs(
     let folder = &std::path::absolute(folder)?;
     jobs::gather(folder, &ramet.api.config().cache_folder())?;
     let booted = Peers::prepare(options, &jobs::payload(folder, &["nothing"]), scratch)?;
-    let warmed = Peers::prepare(options, &jobs::payload(folder, &JOBS), scratch)?;
 
     let image = jobs::image(folder).display().to_string();
     let vm = ramet.boot_image(&image)?;
-    JOBS.iter().try_for_each(|job| vm.run_job(job))?;
-    vm.save(WARMED)?;
+    let mut warmed = Peers::default();
+    if options.wants("jobs-warmed") {
+        warmed = Peers::prepare(options, &jobs::payload(folder, &JOBS), scratch)?;
+        JOBS.iter().try_for_each(|job| vm.run_job(job))?;
+        vm.save(WARMED)?;
+    }
+    drop(vm);
     let start = Instant::now();
     ramet.output(&["run", &image, "--", "true"])?;
     println!("With its image unpacked, Ramet built the template in {:.1?}.\n", start.elapsed());

@@ -3,7 +3,8 @@
 export RAMET_HOME=/tmp/hinted
 mkdir -p /kernel-debug
 mount -t debugfs none /kernel-debug
-ramet boot base --bare --kernel /probe.elf --memory 64M >/dev/null
+# In huge pages its memory, which is all zero, would be left out of the hint.
+ramet boot base --bare --kernel /probe.elf --memory 64M --thp off >/dev/null
 ramet snapshot save base base >/dev/null
 ramet rm -f base
 hint=$RAMET_HOME/snapshots/base/mmap.hint
