@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::sync::{Mutex, MutexGuard};
 
 use zerocopy::IntoBytes;
 
@@ -11,19 +12,39 @@ use crate::file::FileExt;
 use crate::index::{Index, PAGE_HASH_BYTES, PageHash, Run, hash_page};
 use crate::pages::{BATCH_PAGES, PAGE, PAGE_SIZE, batches, bytes_in, is_zero};
 
+/// A read of fewer pages than this also fetches the hashes of the pages that are stored next.
+const HASHES_AHEAD: u64 = 512;
+
 /// An open layer whose index has been checked.
 #[derive(Debug)]
 pub struct Layer {
     file: File,
     name: String,
     index: Index,
+    /// Scattered pages are mostly read in ascending order. Without this, each would take a second
+    /// system call for its hash.
+    hashes_ahead: Mutex<Hashes>,
+}
+
+/// The hashes of consecutive stored pages, from the one that is `first` among all that are stored.
+#[derive(Debug, Default)]
+struct Hashes {
+    first: u64,
+    hashes: Vec<PageHash>,
+}
+
+impl Hashes {
+    fn get(&self, first: u64, count: usize) -> Option<&[PageHash]> {
+        let start = usize::try_from(first.checked_sub(self.first)?).ok()?;
+        self.hashes.get(start..)?.get(..count)
+    }
 }
 
 impl Layer {
     /// `name` is what errors call the file.
     pub fn open(file: File, name: String) -> Result<Self> {
         match Index::read(&file) {
-            Ok(index) => Ok(Self { file, name, index }),
+            Ok(index) => Ok(Self { file, name, index, hashes_ahead: Mutex::default() }),
             Err(error) => Err(error.in_file(name)),
         }
     }
@@ -69,6 +90,7 @@ impl Layer {
 
     /// Checks every byte that a reader or a mapping of the file can see.
     pub fn verify(&self) -> Result<()> {
+        *self.hashes_ahead() = Hashes::default();
         let mut digest = blake3::Hasher::new();
         let mut buffer = vec![0; bytes_in(BATCH_PAGES)];
         for batch in self.stored_runs().flat_map(|run| batches(run.pages())) {
@@ -111,13 +133,35 @@ impl Layer {
             return Ok(None);
         }
         let ordinal = u64::from(self.index.stored_before[position]) + (first - run.pages().start);
-        let mut hashes = vec![PageHash::ZERO; buffer.len() / PAGE_SIZE];
-        self.read_bytes(self.slots() * PAGE + ordinal * PAGE_HASH_BYTES, hashes.as_mut_bytes())?;
+        let hashes = self.hashes(ordinal, buffer.len() / PAGE_SIZE)?;
         let found = (first..).zip(buffer.chunks(PAGE_SIZE)).map(|(at, page)| hash_page(at, page));
         if !found.eq(hashes.iter().copied()) {
             return Err(self.mismatch());
         }
         Ok(Some(hashes))
+    }
+
+    /// Those of `count` stored pages, from the one that is `first` among all that are stored.
+    fn hashes(&self, first: u64, count: usize) -> Result<Vec<PageHash>> {
+        if count as u64 >= HASHES_AHEAD {
+            return self.read_hashes(first, count as u64);
+        }
+        let mut ahead = self.hashes_ahead();
+        if ahead.get(first, count).is_none() {
+            let hashes = self.read_hashes(first, HASHES_AHEAD.min(self.stored_pages() - first))?;
+            *ahead = Hashes { first, hashes };
+        }
+        Ok(ahead.get(first, count).expect("the pages are stored").to_vec())
+    }
+
+    fn read_hashes(&self, first: u64, count: u64) -> Result<Vec<PageHash>> {
+        let mut hashes = vec![PageHash::ZERO; usize::try_from(count).expect("it is one batch")];
+        self.read_bytes(self.slots() * PAGE + first * PAGE_HASH_BYTES, hashes.as_mut_bytes())?;
+        Ok(hashes)
+    }
+
+    fn hashes_ahead(&self) -> MutexGuard<'_, Hashes> {
+        self.hashes_ahead.lock().expect("no holder panics")
     }
 
     /// A mapping shows the gaps between the stored runs too, so they must hold only zeros.

@@ -4,14 +4,15 @@ use std::fmt::Write;
 
 use super::report::{Report, Table};
 
-/// Each row's name, and its caption.
-const ROWS: [(&str, &str); 6] = [
-    ("ping", "Clone to first answer"),
-    ("work", "Clone to work done"),
-    ("16", "16 clones at once, to work done"),
-    ("rewind", "Back to the snapshot, and work done"),
-    ("fork", "Fork, to the child's answer"),
-    ("pause-first", "Pause for a first snapshot"),
+/// Each row's name, its caption, and how the label of Ramet's line starts. Where Ramet has several
+/// lines, this is the one that users will meet.
+const ROWS: [(&str, &str, &str); 6] = [
+    ("ping", "Clone to first answer", "Ramet"),
+    ("work", "Clone to work done", "Ramet"),
+    ("fresh", "Clone, and fill 32 MiB of fresh memory", "Ramet"),
+    ("rewind", "Back to the snapshot, and work done", "Ramet, Rust API, a fifth"),
+    ("fork", "Fork, to the child's answer", "Ramet"),
+    ("pause-first", "Pause for a first snapshot", "Ramet"),
 ];
 const CONTENDERS: [(&str, &str); 3] =
     [("Ramet", "#1a7f5a"), ("Firecracker", "#a0a8b0"), ("Cloud Hypervisor", "#a0a8b0")];
@@ -20,8 +21,10 @@ const LABEL: usize = 125;
 const LONGEST_BAR: f64 = 200.0;
 
 pub fn draw(report: &Report) -> Result<String, std::fmt::Error> {
-    let panels: Vec<_> =
-        ROWS.iter().filter_map(|(name, caption)| Some((report.table(name)?, caption))).collect();
+    let panels: Vec<_> = ROWS
+        .iter()
+        .filter_map(|(name, caption, ours)| Some((report.table(name)?, caption, ours)))
+        .collect();
     let width = 2 * PANEL.0;
     let height = panels.len().div_ceil(2) * PANEL.1 + 36;
     let mut svg = format!(
@@ -29,12 +32,12 @@ pub fn draw(report: &Report) -> Result<String, std::fmt::Error> {
          font-family='sans-serif' font-size='13' fill='#1f2328'>\n\
          <rect width='100%' height='100%' fill='white'/>\n"
     );
-    for (index, (table, caption)) in panels.into_iter().enumerate() {
+    for (index, (table, caption, ours)) in panels.into_iter().enumerate() {
         let x = index % 2 * PANEL.0 + 12;
         let y = index / 2 * PANEL.1 + 24;
         writeln!(svg, "<g transform='translate({x} {y})'>")?;
         writeln!(svg, "<text font-weight='bold'>{caption}</text>")?;
-        bars(&mut svg, table)?;
+        bars(&mut svg, table, ours)?;
         writeln!(svg, "</g>")?;
     }
     let note = "Medians in milliseconds: shorter is better. Each panel has its own scale.";
@@ -42,8 +45,10 @@ pub fn draw(report: &Report) -> Result<String, std::fmt::Error> {
     Ok(svg)
 }
 
-fn bars(svg: &mut String, table: &Table) -> std::fmt::Result {
-    let figures = CONTENDERS.map(|(name, colour)| Some((name, colour, table.best_of(name)?)));
+fn bars(svg: &mut String, table: &Table, ours: &str) -> std::fmt::Result {
+    let figures = CONTENDERS.map(|(name, colour)| {
+        Some((name, colour, table.best_of(if ours.starts_with(name) { ours } else { name })?))
+    });
     let longest = figures.iter().flatten().map(|(.., figure)| *figure).fold(0.0, f64::max);
     for (index, (name, colour, figure)) in figures.into_iter().flatten().enumerate() {
         let y = 22 + 21 * index;
