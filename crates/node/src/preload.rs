@@ -2,7 +2,7 @@
 //!
 //! Later clones then share those pages with the snapshot, and need not read them into private
 //! memory. A clone passes on only the numbers of disk pages. What they hold is read from the image,
-//! by a guest in which no command has run.
+//! by a guest in which no user's command has run.
 
 use std::time::Duration;
 
@@ -23,7 +23,7 @@ use crate::vm::Vm;
 use crate::vmm::REQUEST_TIMEOUT;
 use crate::{capture, guest_command, lifecycle};
 
-/// For the guest's part. On hardware it takes well under a second.
+/// For the guest's part, which a hostile image could make endless.
 const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// If `name` is a template whose clones have missed enough of its image, replaces it with an edition
